@@ -1,0 +1,3 @@
+from offline_rl._cli import main
+
+main()

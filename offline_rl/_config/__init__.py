@@ -1,0 +1,1 @@
+"""Settings, spaces, errors, paths and files: what every other layer builds on. Imports no torch."""

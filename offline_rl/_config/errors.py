@@ -1,0 +1,25 @@
+"""The error that users are meant to read, and helpers for wording it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OfflineRLError(Exception):
+    """A problem that the user can fix. The message names the cause and the fix."""
+
+
+def did_you_mean(word: str, known: Iterable[str], count: int = 1) -> str:
+    """A sentence, with a leading space, that offers the nearest known words; empty if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=count, cutoff=0.55)
+    return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")
+
+
+def too_new(what: object, found: object, supported: int) -> OfflineRLError:
+    return OfflineRLError(
+        f"{what} has format version {found}, and this offline-rl reads up to {supported}. Upgrade offline-rl."
+    )

@@ -1,0 +1,80 @@
+"""Notes, warnings and progress. All go to stderr, so that stdout holds results alone."""
+
+import contextlib
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+PLAIN_LINE_SECONDS = 15
+
+
+def printable(text: str) -> str:
+    """Text from a file or a name, without control characters that a terminal would act on."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def note(text: str) -> None:
+    # A closed terminal or pipe must not end a run.
+    with contextlib.suppress(OSError):
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    note(f"warning: {text}")
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+class Report(Protocol):
+    def __call__(self, done: int, /) -> None: ...
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int, unit: str, start: int = 0) -> Iterator[Report]:
+    """Yield a function that takes the amount done: a bar on a terminal, an occasional plain line elsewhere."""
+    began = time.monotonic()
+
+    def describe(done: int) -> str:
+        rate = max(done - start, 0) / max(time.monotonic() - began, 1e-9)
+        eta = duration(max(total - done, 0) / rate) if rate else "unknown"
+        if unit == "bytes":
+            return f"{done / 1e6:.1f}/{total / 1e6:.1f} MB, {rate / 1e6:.1f} MB/s, ETA {eta}"
+        return f"{done:,}/{total:,} {unit}, {rate:,.1f}/s, ETA {eta}"
+
+    if not sys.stderr.isatty():
+        yield _at_most_every(PLAIN_LINE_SECONDS, lambda done: note(f"{label}: {describe(done)}"), first_after=2)
+        return
+
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[detail]}")
+    with Progress(*columns, console=_console(), transient=True, auto_refresh=False, redirect_stdout=False) as bar:
+        task = bar.add_task(printable(label), total=total, completed=start, detail="")
+        yield _at_most_every(0.25, lambda done: bar.update(task, completed=done, detail=describe(done), refresh=True))
+
+
+def _at_most_every(seconds: float, show: Callable[[int], None], first_after: float = 0) -> Report:
+    due = time.monotonic() + first_after
+
+    def report(done: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + seconds
+            show(done)
+
+    return report
+
+
+@functools.cache
+def _console() -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=True)

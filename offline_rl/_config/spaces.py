@@ -1,0 +1,45 @@
+"""Observation and action spaces as a flat, ordered list of fields."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Kind = Literal["box", "image", "discrete", "multi_discrete", "multi_binary"]
+
+
+class SpaceField(BaseModel):
+    """One array in a space. A Box is one field; a Dict or Tuple has one for each leaf."""
+
+    model_config = ConfigDict(frozen=True)
+
+    path: tuple[str | int, ...] = ()
+    """The Dict keys and Tuple positions that lead to it."""
+    kind: Kind
+    shape: tuple[int, ...]
+    low: tuple[float | None, ...] = ()
+    """A bound for each element, None where there is none. Discrete kinds give their first and last value."""
+    high: tuple[float | None, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> str:
+        """The type that it is stored as."""
+        return {"box": "float32", "image": "uint8", "multi_binary": "int8"}.get(self.kind, "int64")
+
+    def label(self, root: str) -> str:
+        return "/".join([root, *map(str, self.path)])
+
+    def pick(self, value: Any) -> Any:
+        """This field's part of a nested value."""
+        for part in self.path:
+            value = value[part]
+        return value
+
+
+def describe(fields: Sequence[SpaceField]) -> str:
+    return ", ".join(f"{'/'.join(map(str, f.path))} {f.kind}{list(f.shape)}".strip() for f in fields)

@@ -1,0 +1,1 @@
+"""Sources, checks and the store. The only layer that knows dataset formats."""

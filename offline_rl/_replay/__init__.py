@@ -1,0 +1,1 @@
+"""Batches and replay buffers over a store."""

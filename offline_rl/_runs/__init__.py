@@ -1,0 +1,1 @@
+"""The run folder: its layout, its records and its lock. Imports no torch."""
