@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from offline_rl._algorithms.adam import Adam
 from offline_rl._batch import Batch
 from offline_rl._config.settings import Settings
-from offline_rl._nets import Actor, Critics
+from offline_rl._nets.heads import Actor, Critics
 
 Metrics = dict[str, Tensor]
 
@@ -44,7 +44,8 @@ class Algorithm(nn.Module, abc.ABC):
         metrics = self.backward(batch, self.draw_noise(batch, generator))
         self.optimiser.step()
         with torch.no_grad():
-            torch._foreach_lerp_(_weights(self.target_critics), _weights(self.critics), self.settings.target_update_rate)
+            targets, trained = self.target_critics.mlp.tensors, self.critics.mlp.tensors
+            torch._foreach_lerp_(targets, trained, self.settings.target_update_rate)
         return metrics
 
     def value(self, observation: Tensor, action: Tensor) -> Tensor:
@@ -58,7 +59,3 @@ def frozen_copy(critics: Critics) -> Critics:
 
 def summed(losses: Iterable[Tensor]) -> Tensor:
     return torch.stack(list(losses)).sum()
-
-
-def _weights(critics: Critics) -> list[Tensor]:
-    return [tensor for layer in critics.mlp.layers for tensor in layer]

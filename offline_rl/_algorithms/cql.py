@@ -14,7 +14,7 @@ from offline_rl._algorithms.base import Algorithm, Metrics, frozen_copy, summed
 from offline_rl._algorithms.gaussians import squashed_log_density, squashed_sample
 from offline_rl._batch import Batch
 from offline_rl._config.settings import CQLSettings
-from offline_rl._nets import Critics, SquashedGaussianActor
+from offline_rl._nets.heads import Critics, SquashedGaussianActor
 
 # On a CPU, this many state-action pairs keep their activations in cache.
 CHUNK_PAIRS = 1024

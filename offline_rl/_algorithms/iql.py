@@ -10,7 +10,8 @@ from offline_rl._algorithms.base import Algorithm, Metrics, frozen_copy, summed
 from offline_rl._algorithms.gaussians import gaussian_log_density
 from offline_rl._batch import Batch
 from offline_rl._config.settings import IQLSettings
-from offline_rl._nets import Critics, GaussianActor, StackedMLP
+from offline_rl._nets.heads import Critics, GaussianActor
+from offline_rl._nets.mlp import StackedMLP
 
 
 def expectile_loss(advantage: Tensor, expectile: float) -> Tensor:

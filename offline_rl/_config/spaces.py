@@ -27,6 +27,18 @@ class SpaceField(BaseModel):
         return math.prod(self.shape)
 
     @property
+    def categories(self) -> list[range]:
+        """The values that each element of a discrete field can take; empty for other kinds."""
+        if self.kind not in ("discrete", "multi_discrete"):
+            return []
+        return [range(int(low or 0), int(high or 0) + 1) for low, high in zip(self.low, self.high, strict=True)]
+
+    @property
+    def flat_size(self) -> int:
+        """Its width as a network's input."""
+        return sum(map(len, self.categories)) or self.size
+
+    @property
     def dtype(self) -> str:
         """The type that it is stored as."""
         return {"box": "float32", "image": "uint8", "multi_binary": "int8"}.get(self.kind, "int64")

@@ -79,7 +79,9 @@ class _Reader:
                 merged |= value
                 continue
             if normal_key(key) in seen:
-                raise OfflineRLError(f"{self.path}, line {key_node.start_mark.line + 1}: {key!r} is set twice. Keep one.")
+                raise OfflineRLError(
+                    f"{self.path}, line {key_node.start_mark.line + 1}: {key!r} is set twice. Keep one."
+                )
             seen.add(normal_key(key))
             own[key] = value
         return merged | own

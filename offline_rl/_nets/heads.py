@@ -1,59 +1,11 @@
-"""Networks. Several of one shape are a single module with a leading dimension."""
+"""Critics and actors. Several networks of one shape are a single module with a leading dimension."""
 
-import itertools
-import math
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-Initialisation = Literal["uniform", "orthogonal"]
-
-
-class StackedMLP(nn.Module):
-    """K independent ReLU networks that run as one batched multiply a layer."""
-
-    def __init__(self, members: int, inputs: int, width: int, layers: int, outputs: int) -> None:
-        super().__init__()
-        self.members = members
-        shapes = list(itertools.pairwise([inputs, *[width] * layers, outputs]))
-        # A plain list too, because indexing a ParameterList costs more than a small layer.
-        self.layers = [
-            (nn.Parameter(torch.zeros(members, rows, columns)), nn.Parameter(torch.zeros(members, 1, columns)))
-            for rows, columns in shapes
-        ]
-        for index, (weight, bias) in enumerate(self.layers):
-            self.register_parameter(f"weight{index}", weight)
-            self.register_parameter(f"bias{index}", bias)
-
-    @torch.no_grad()
-    def initialise(self, generator: torch.Generator, hidden: Initialisation, last_gain: float) -> None:
-        """Hidden layers as `nn.Linear` starts them, or orthogonal with gain sqrt 2; the last layer orthogonal."""
-        for weight, bias in self.layers[:-1]:
-            if hidden == "uniform":
-                bound = weight.shape[1] ** -0.5
-                weight.uniform_(-bound, bound, generator=generator)
-                bias.uniform_(-bound, bound, generator=generator)
-            else:
-                for member in weight:
-                    nn.init.orthogonal_(member, math.sqrt(2), generator=generator)
-        for member in self.layers[-1][0]:
-            nn.init.orthogonal_(member, last_gain, generator=generator)
-
-    def forward(self, inputs: Tensor, *, frozen: bool = False, dropout: Sequence[Tensor] = ()) -> Tensor:
-        """inputs [B, I], shared, or [K, B, I] -> [K, B, O].
-
-        `frozen` lets gradients reach the inputs but not the weights. `dropout` has a factor for each hidden layer.
-        """
-        layers = [(weight.detach(), bias.detach()) for weight, bias in self.layers] if frozen else self.layers
-        hidden = inputs.expand(self.members, -1, -1)
-        for index, (weight, bias) in enumerate(layers[:-1]):
-            hidden = torch.baddbmm(bias, hidden, weight).relu_()
-            if dropout:
-                hidden = hidden * dropout[index]
-        weight, bias = layers[-1]
-        return torch.baddbmm(bias, hidden, weight)
+from offline_rl._nets.mlp import StackedMLP
 
 
 class Critics(nn.Module):
@@ -79,7 +31,12 @@ class Actor(nn.Module):
 
     def __init__(self, observation_size: int, action_size: int, width: int, layers: int, outputs: int) -> None:
         super().__init__()
-        self.sizes = {"observation_size": observation_size, "action_size": action_size, "width": width, "layers": layers}
+        self.sizes = {
+            "observation_size": observation_size,
+            "action_size": action_size,
+            "width": width,
+            "layers": layers,
+        }
         self.action_size = action_size
         self.mlp = StackedMLP(1, observation_size, width, layers, outputs)
 

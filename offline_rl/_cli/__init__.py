@@ -1,0 +1,71 @@
+"""The command line. Each command parses, calls one function and prints; heavy imports wait until they are needed."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from offline_rl import __version__
+from offline_rl._cli import datasets, training
+from offline_rl._config.errors import OfflineRLError
+from offline_rl._config.messages import note
+from offline_rl._training.stopping import Stopped
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for group in (datasets, training):
+    app.add_typer(group.app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"offline-rl {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """From a dataset name to a trained policy.
+
+    \b
+    Try it with no network:
+      offline-rl train iql --dataset builtin/hopper/medium-v0 --preset quick
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="offline-rl")
+    except Stopped as stopped:
+        sys.exit(128 + stopped.cause)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except (OfflineRLError, OSError, MemoryError, RuntimeError) as error:
+        message = _explained(error)
+        if message is None or os.environ.get("OFFLINE_RL_TRACEBACK"):
+            raise
+        note(f"error: {message}")
+        sys.exit(1)
+
+
+def _explained(error: Exception) -> str | None:
+    """None for an error that is a bug of ours, whose traceback is then worth seeing."""
+    if isinstance(error, OfflineRLError):
+        return str(error)
+    if isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        return f"{where}{error.strerror or error}. Check the path, its permissions and the free space, then try again."
+    if isinstance(error, MemoryError) or any(text in str(error) for text in ("allocate memory", "out of memory")):
+        return "Out of memory. Lower batch_size, hidden_width or proposals, or use a larger machine."
+    return None

@@ -1,0 +1,29 @@
+"""Options and output that several commands share."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from offline_rl._config.messages import printable
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings; these win over all.")]
+Presets = Annotated[
+    list[str] | None, typer.Option("--preset", help="A named set of settings, such as quick. Repeatable.")
+]
+Config = Annotated[Path | None, typer.Option(help="A YAML file of settings, applied after the presets.")]
+Steps = Annotated[str | None, typer.Option(metavar="N", help="Updates to train for.")]
+Wandb = Annotated[
+    bool | None, typer.Option("--wandb/--no-wandb", help="Mirror the metrics to W&B.", show_default=False)
+]
+
+
+def show(facts: Any, text: str, as_json: bool) -> None:
+    print(json.dumps(facts, indent=2) if as_json else printable(text))
+
+
+def one_or_many(items: list[Any]) -> Any:
+    """One argument gives an object, and several a list."""
+    return items[0] if len(items) == 1 else items

@@ -1,0 +1,118 @@
+"""Commands for single runs."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from offline_rl._cli.shared import Config, Json, Overrides, Presets, Steps, Wandb, one_or_many, show
+
+if TYPE_CHECKING:
+    from offline_rl._runs.folder import Run
+
+app = typer.Typer()
+
+Algorithm = Annotated[str, typer.Argument(metavar="ALGO", help="cql or iql.")]
+
+
+@app.command()
+def train(
+    algorithm: Algorithm,
+    overrides: Overrides = None,
+    dataset: Annotated[str | None, typer.Option(metavar="ID", help="[default: mujoco/hopper/expert-v0]")] = None,
+    steps: Steps = None,
+    seed: Annotated[str | None, typer.Option(metavar="N", help="The run's seed.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="[default: a new folder under ./runs]")] = None,
+    presets: Presets = None,
+    config: Config = None,
+    wandb: Wandb = None,
+    as_json: Json = False,
+) -> None:
+    """Train a policy, fetching the dataset if needed."""
+    from offline_rl._config.resolve import parse_overrides, resolve
+    from offline_rl._training import jobs
+
+    values = parse_overrides(overrides or [], dataset=dataset, steps=steps, seed=seed, wandb=wandb)
+    run, store = jobs.create_run(resolve(algorithm, values, presets=presets or [], config=config), out)
+    jobs.train(run, store)
+    _show_result(run, as_json)
+
+
+@app.command()
+def resume(
+    path: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
+    overrides: Overrides = None,
+    wandb: Wandb = None,
+    as_json: Json = False,
+) -> None:
+    """Go on with a run from its last checkpoint."""
+    from offline_rl._config.resolve import parse_overrides
+    from offline_rl._runs.folder import Run
+    from offline_rl._training import jobs
+
+    run = Run.open(path)
+    jobs.train(run, settings=jobs.changed_settings(run, parse_overrides(overrides or [], wandb=wandb)))
+    _show_result(run, as_json)
+
+
+def _show_result(run: "Run", as_json: bool) -> None:
+    status, data_return = run.status(), run.record.dataset.returns.mean
+    text = f"Finished {status.step:,} updates: {run.path}"
+    if status.latest_return is not None:
+        text += f"\nThe last policy's return is {status.latest_return:,.1f}; the data's is {data_return:,.1f}."
+    facts = {"run": str(run.path), "step": status.step, "mean_return": status.latest_return}
+    show(facts | {"dataset_mean_return": data_return}, text, as_json)
+
+
+@app.command("eval")
+def evaluate(
+    paths: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    policy: Annotated[Literal["last", "best"], typer.Option(help="Which saved policy.")] = "last",
+    episodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="[default: the run's eval_episodes]")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, metavar="N", help="[default: the run's eval_seed]")] = None,
+    as_json: Json = False,
+) -> None:
+    """Score saved policies in their dataset's environment."""
+    from offline_rl._runs.folder import Run
+    from offline_rl._training.scoring import score
+
+    results = [score(run, policy, episodes, seed) for run in list(map(Run.open, paths))]
+    lines = []
+    for result in results:
+        lines.append(
+            "{run}: return {mean_return:,.1f} ± {std_return:,.1f} over {episodes} episodes "
+            "({policy} policy, update {step:,}; the data's is {dataset_mean_return:,.1f})".format_map(result)
+        )
+        if result["reference"]:
+            scale = "0 is {low:,.1f} and 100 is {high:,.1f}, from {name}".format_map(result["reference"])
+            lines.append(f"  normalised score {result['normalized_score']:.1f} ({scale})")
+    show(one_or_many(results), "\n".join(lines), as_json)
+
+
+@app.command()
+def settings(
+    algorithm: Algorithm,
+    overrides: Overrides = None,
+    presets: Presets = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Print every setting with its meaning, as a file for --config."""
+    import yaml
+
+    from offline_rl._config.resolve import parse_overrides, resolve
+
+    resolved = resolve(algorithm, parse_overrides(overrides or []), presets=presets or [], config=config)
+    fields = type(resolved).model_fields
+    text = "".join(f"# {fields[key].description}\n{yaml.safe_dump({key: value})}" for key, value in resolved)
+    show(resolved.model_dump(), text.rstrip(), as_json)
+
+
+@app.command()
+def sync(path: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")], as_json: Json = False) -> None:
+    """Upload a run's metrics to W&B."""
+    from offline_rl._runs.folder import Run
+    from offline_rl._runs.wandb_sync import sync
+
+    rows, url = sync(Run.open(path))
+    show({"run": str(path), "rows": rows, "url": url}, f"{path}: sent {rows:,} new rows to {url}", as_json)

@@ -1,0 +1,94 @@
+"""K ReLU networks that run as one batched multiply a layer."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+
+class StackedMLP(nn.Module):
+    """Hidden weights are [K, in, out]. The last layer's are [K, out, in]: a thin multiply is ten times faster so."""
+
+    def __init__(self, members: int, inputs: int, width: int, layers: int, outputs: int) -> None:
+        super().__init__()
+        self.members = members
+        shapes = [((rows, width), (1, width)) for rows in [inputs, *[width] * (layers - 1)]]
+        shapes.append(((outputs, width), (outputs, 1)))
+        # Weight, bias, weight, bias... in a plain list: indexing a ParameterList costs more than a small layer.
+        self.tensors: list[Tensor] = []
+        for index, layer in enumerate(shapes):
+            for name, shape in zip(("weight", "bias"), layer, strict=True):
+                self.register_parameter(f"{name}{index}", parameter := nn.Parameter(torch.zeros(members, *shape)))
+                self.tensors.append(parameter)
+
+    @torch.no_grad()
+    def initialise(
+        self, generator: torch.Generator, hidden: Literal["uniform", "orthogonal"], last_gain: float
+    ) -> None:
+        """Hidden layers as `nn.Linear` starts them, or orthogonal with gain sqrt 2; the last layer orthogonal."""
+        for weight, bias in zip(self.tensors[:-2:2], self.tensors[1:-2:2], strict=True):
+            if hidden == "uniform":
+                bound = weight.shape[1] ** -0.5
+                weight.uniform_(-bound, bound, generator=generator)
+                bias.uniform_(-bound, bound, generator=generator)
+            else:
+                for member in weight:
+                    nn.init.orthogonal_(member, math.sqrt(2), generator=generator)
+        for member in self.tensors[-2]:
+            nn.init.orthogonal_(member, last_gain, generator=generator)
+
+    def forward(self, inputs: Tensor, *, frozen: bool = False, dropout: Sequence[Tensor] = ()) -> Tensor:
+        """inputs [B, I], shared, or [K, B, I] -> [K, B, O].
+
+        `frozen` lets gradients reach the inputs but not the weights. `dropout` has a factor for each hidden layer.
+        """
+        inputs = inputs.expand(self.members, -1, -1)
+        if not torch.is_grad_enabled():
+            return _run(inputs, self.tensors, dropout)[-1]
+        tensors = [tensor.detach() for tensor in self.tensors] if frozen else self.tensors
+        return _Backpropagation.apply(inputs, dropout, *tensors)
+
+
+def _run(inputs: Tensor, tensors: Sequence[Tensor], dropout: Sequence[Tensor]) -> list[Tensor]:
+    """The inputs, each hidden layer's activations, then the outputs."""
+    activations = [inputs]
+    for index in range(len(tensors) // 2 - 1):
+        hidden = torch.baddbmm(tensors[2 * index + 1], activations[-1], tensors[2 * index]).relu_()
+        activations.append(hidden.mul_(dropout[index]) if dropout else hidden)
+    return [*activations, torch.baddbmm(tensors[-1], tensors[-2], activations[-1].mT).mT.contiguous()]
+
+
+class _Backpropagation(torch.autograd.Function):
+    """The whole network as one node. Autograd's own pass picks slow layouts for thin layers, and copies more."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, dropout: Sequence[Tensor], *tensors: Tensor) -> Tensor:
+        *activations, outputs = _run(inputs, tensors, dropout)
+        ctx.save_for_backward(*activations, *tensors[::2])
+        ctx.dropout = dropout
+        return outputs
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        activations, weights = saved[: len(saved) // 2], saved[len(saved) // 2 :]
+        to_inputs, _, to_weights, *_ = ctx.needs_input_grad
+
+        gradient = gradient.contiguous()
+        layers = [(gradient.mT.bmm(activations[-1]), gradient.sum(dim=1)[..., None])] if to_weights else []
+        gradient = gradient * weights[-1] if gradient.shape[-1] == 1 else gradient.bmm(weights[-1])
+        for index in reversed(range(len(weights) - 1)):
+            torch.ops.aten.threshold_backward.grad_input(gradient, activations[index + 1], 0, grad_input=gradient)
+            if ctx.dropout:
+                gradient.mul_(ctx.dropout[index])
+            if to_weights:
+                layers.append((activations[index].mT.bmm(gradient), gradient.sum(dim=1, keepdim=True)))
+            if index:
+                gradient = gradient.bmm(weights[index].mT)
+        of_inputs = weights[0].bmm(gradient.mT).mT if to_inputs else None
+        of_tensors = itertools.chain(*reversed(layers)) if to_weights else [None] * len(saved)
+        return of_inputs, None, *of_tensors

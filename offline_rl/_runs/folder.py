@@ -1,0 +1,176 @@
+"""One run's folder. It names nothing outside itself, so it can be moved."""
+
+import contextlib
+import dataclasses
+import datetime
+import functools
+import itertools
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import yaml
+from filelock import FileLock, Timeout
+
+from offline_rl._config.errors import OfflineRLError, first_line, too_new
+from offline_rl._config.files import read_json, write_atomically, write_json
+from offline_rl._config.manifest import Manifest, Record
+from offline_rl._config.resolve import resolve
+from offline_rl._config.settings import Settings
+from offline_rl._runs.rows import RowFile
+
+FORMAT_VERSION = 1
+RECORD_NAME = "run.json"
+_RESTORE = "Restore it from a copy."
+
+Which = Literal["last", "best"]
+
+
+class RunRecord(Record):
+    """What never changes about a run."""
+
+    format_version: int = FORMAT_VERSION
+    id: str
+    algorithm: str
+    created: str
+    dataset: Manifest
+
+
+class Status(Record):
+    """What the run last said of itself. After a SIGKILL it still says `running`; the lock tells the truth."""
+
+    state: Literal["new", "running", "stopped", "failed", "finished"] = "new"
+    step: int = 0
+    updates_per_second: float | None = None
+    latest_return: float | None = None
+    reason: str | None = None
+    updated: float = 0
+
+
+class RunBusy(OfflineRLError):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    path: Path
+    record: RunRecord
+
+    @classmethod
+    def create(cls, path: Path, settings: Settings, dataset: Manifest) -> "Run":
+        require_unused(path)
+        path.mkdir(parents=True, exist_ok=True)
+        created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        run = cls(
+            path, RunRecord(id=secrets.token_hex(6), algorithm=settings.algorithm, created=created, dataset=dataset)
+        )
+        with run.locked():
+            require_unused(path)
+            run.save_settings(settings)
+            write_json(path / RECORD_NAME, run.record.model_dump())
+        return run
+
+    @classmethod
+    def open(cls, path: Path) -> "Run":
+        if not is_run(path):
+            fault = f"it has no {RECORD_NAME}" if path.is_dir() else "there is no such folder"
+            raise OfflineRLError(f"{path} is not a run: {fault}. Pass the folder that `offline-rl train` printed.")
+        record = read_json(path / RECORD_NAME, _RESTORE)
+        if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
+            raise too_new(f"The run at {path}", version, FORMAT_VERSION)
+        try:
+            return cls(path, RunRecord.model_validate(record))
+        except ValueError as error:
+            raise OfflineRLError(f"{path / RECORD_NAME} is damaged ({first_line(error)}). {_RESTORE}") from None
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        return resolve(self.record.algorithm, config=self.path / "config.yaml")
+
+    def save_settings(self, settings: Settings) -> None:
+        write_atomically(self.path / "config.yaml", yaml.safe_dump(settings.model_dump(), sort_keys=False))
+        self.__dict__["settings"] = settings
+
+    @property
+    def metrics(self) -> RowFile:
+        """Holds no clock time, so that equal runs have equal files."""
+        return RowFile(self.path / "metrics.jsonl")
+
+    @property
+    def timing(self) -> RowFile:
+        return RowFile(self.path / "timing.jsonl")
+
+    @property
+    def attempts(self) -> RowFile:
+        return RowFile(self.path / "attempts.jsonl")
+
+    def policy_path(self, which: Which) -> Path:
+        return self.path / "policies" / f"{which}.safetensors"
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:09}.safetensors"
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        return sorted((self.path / "checkpoints").glob("step-*.safetensors"), key=lambda p: (len(p.name), p.name))
+
+    def status(self) -> Status:
+        try:
+            return Status.model_validate_json((self.path / "status.json").read_bytes())
+        except (OSError, ValueError):
+            return Status()
+
+    def set_status(self, **changes: object) -> None:
+        write_json(self.path / "status.json", self.status().model_dump() | changes | {"updated": time.time()})
+
+    @contextlib.contextmanager
+    def locked(self, wait: float = 1) -> Iterator[None]:
+        """Be the only writer. The system frees the lock when a process dies."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=wait)
+        except Timeout:
+            raise RunBusy(f"Another process is training {self.path}. Wait for it, or stop it first.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def is_run(path: Path) -> bool:
+    return (path / RECORD_NAME).is_file()
+
+
+def require_unused(path: Path) -> None:
+    if is_run(path):
+        raise OfflineRLError(f"{path} already holds a run. Go on with `offline-rl resume`, or choose another --out.")
+    if path.exists() and (not path.is_dir() or _has_content(path)):
+        raise OfflineRLError(f"{path} exists and is not an empty folder. Choose another --out.")
+
+
+def _has_content(folder: Path) -> bool:
+    names = {entry.name for entry in folder.iterdir()}
+    if ".lock" in names:  # A creation that was killed before it wrote the record.
+        names = {name for name in names - {".lock", "config.yaml"} if not name.endswith(".partial")}
+    return bool(names)
+
+
+def short_name(dataset_id: str) -> str:
+    return dataset_id.replace("/", "-")
+
+
+def new_run_path(settings: Settings) -> Path:
+    """Claim a new folder under ./runs."""
+    stem = f"{settings.algorithm}-{short_name(settings.dataset)}-seed{settings.seed}"
+    for number in itertools.count(1):
+        path = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
+        with contextlib.suppress(FileExistsError):
+            if not path.parent.is_dir():
+                path.parent.mkdir(exist_ok=True)
+            path.mkdir()
+            return path
+        if not path.parent.is_dir():
+            break
+    raise OfflineRLError("./runs exists and is not a folder. Move it, or pass --out.")

@@ -1,0 +1,178 @@
+"""Copies a run's metrics file to W&B, from a process of its own, so that W&B can neither block nor kill training.
+
+Row n of the file is W&B's row n. Each start works out how many rows W&B already has and sends the rest, so no step is
+lost or doubled, however the last attempt ended.
+"""
+
+import contextlib
+import os
+import select
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from offline_rl._config.errors import first_line
+from offline_rl._config.files import read_json, write_json
+from offline_rl._config.messages import printable, warn
+from offline_rl._runs.folder import Run
+
+CONTACT_SECONDS = 3
+FINISH_SECONDS = 5
+PATIENCE_SECONDS = 12
+
+
+@contextlib.contextmanager
+def mirrored(run: Run) -> Iterator[None]:
+    """Keep W&B up to date while the block runs, if the run asks for it."""
+    if not run.settings.wandb:
+        yield
+        return
+    # It stops when its input closes, which a SIGKILL of this process brings about too. Ctrl-C does not reach it.
+    command = [sys.executable, "-P", "-m", __name__, str(run.path.absolute())]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+    try:
+        yield
+    finally:
+        try:
+            process.communicate(timeout=PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+            warn(f"W&B did not finish in {PATIENCE_SECONDS} s. {_how_to_sync(run)}")
+
+
+def _how_to_sync(run: Run) -> str:
+    return f"To upload the metrics later, run `offline-rl sync {shlex.quote(str(run.path))}`."
+
+
+class Mirror:
+    def __init__(self, run: Run) -> None:
+        import wandb
+
+        self.run, self.folder = run, run.path.absolute() / "wandb"
+        self.folder.mkdir(exist_ok=True)
+        self._state = self.folder / "mirror.json"
+        self._quiet = {"silent": True, "console": "off", "x_disable_stats": True, "x_disable_meta": True}
+        self.defaults = wandb.setup(wandb.Settings(**self._quiet)).settings  # type: ignore[arg-type]
+        self.remote: Any = None
+        self.online = False
+        self.sent = self.uploaded = 0
+
+    def locked(self) -> FileLock:
+        return FileLock(self.folder / ".lock")
+
+    def obstacle(self) -> str | None:
+        """Why W&B's server cannot be used now. Asking first takes seconds; its client would retry for minutes."""
+        import requests
+
+        url = self.defaults.base_url
+        if not (self.defaults.api_key or self.defaults.identity_token_file or requests.utils.get_netrc_auth(url)):
+            return "there is no API key (`wandb login` stores one)"
+        try:
+            status = requests.head(url, timeout=CONTACT_SECONDS).status_code
+        except requests.RequestException:
+            return f"{url} cannot be reached"
+        return f"{url} answers {status}" if status in (429, 500, 502, 503, 504) else None
+
+    def start(self, online: bool, finish_seconds: float = FINISH_SECONDS) -> None:
+        import wandb
+
+        settings, record = self.run.settings, self.run.record
+        self.uploaded = self._rows_uploaded()
+        if not online:
+            self._drop_offline_folders()
+        self.remote = wandb.init(
+            id=record.id,
+            name=self.run.path.resolve().name,
+            project=settings.wandb_project,
+            entity=settings.wandb_entity,
+            group=settings.wandb_group,
+            job_type=settings.algorithm,
+            config=settings.model_dump() | {"dataset_fingerprint": record.dataset.fingerprint},
+            dir=self.folder.parent,
+            mode="online" if online else "offline",
+            resume="allow",
+            reinit="create_new",
+            settings=wandb.Settings(**self._quiet, disable_git=True, init_timeout=5, finish_timeout=finish_seconds),  # type: ignore[arg-type]
+        )
+        self.remote.define_metric("*", step_metric="step")
+        self.online = online
+        self.sent = self.remote.starting_step if online else self.uploaded
+        if online:
+            self._drop_offline_folders()
+
+    def send_new_rows(self) -> None:
+        rows = self.run.metrics.read()[self.sent :]
+        timing = {row["step"]: row for row in self.run.timing.read()} if rows else {}
+        for row in rows:
+            self.remote.log(row | {f"time/{k}": v for k, v in timing.get(row["step"], {}).items() if k != "step"})
+        self.sent += len(rows)
+        write_json(self._state, {"uploaded": self.sent if self.online else self.uploaded, "written": self.sent})
+
+    def finish(self) -> None:
+        self.remote.finish(exit_code=int(self.run.status().state == "failed"))
+
+    def _rows_uploaded(self) -> int:
+        state = read_json(self._state, "Delete it.") if self._state.exists() else {}
+        synced_by_hand = any(self.folder.glob("offline-run-*/*.wandb.synced"))
+        return state.get("written" if synced_by_hand else "uploaded", 0)
+
+    def _drop_offline_folders(self) -> None:
+        """They hold nothing that the metrics file lacks, and a kill leaves them cut short."""
+        write_json(self._state, {"uploaded": self.uploaded, "written": self.uploaded})
+        for folder in self.folder.glob("offline-run-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _follow(run: Run, tell: Callable[[str], None]) -> None:
+    mirror = Mirror(run)
+    if mirror.defaults.mode == "disabled":
+        return
+    with mirror.locked():
+        asked_offline = mirror.defaults.mode in ("offline", "dryrun")
+        obstacle = None if asked_offline else mirror.obstacle()
+        if not (asked_offline or obstacle):
+            try:
+                mirror.start(online=True)
+                tell(f"W&B: {mirror.remote.url}")
+            except Exception as error:
+                obstacle = f"it did not start ({first_line(error)})"
+        if asked_offline or obstacle:
+            start = f"warning: W&B is offline because {obstacle}." if obstacle else "W&B is offline."
+            tell(f"{start} {_how_to_sync(run)}")
+            mirror.start(online=False)
+        seen, ended = -1, False
+        while not ended:
+            ended = bool(select.select([sys.stdin], [], [], 1)[0])
+            if (size := run.metrics.path.stat().st_size) != seen:
+                seen = size
+                mirror.send_new_rows()
+        mirror.finish()
+
+
+def _main(path: Path) -> None:
+    run = Run.open(path)
+    # wandb's own chatter and tracebacks go to a file; only our lines reach the user.
+    terminal = os.fdopen(os.dup(2), "w", buffering=1)
+    (path / "wandb").mkdir(exist_ok=True)
+    os.dup2(os.open(path / "wandb" / "mirror.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666), 2)
+
+    def tell(text: str) -> None:
+        with contextlib.suppress(OSError):
+            print(printable(text), file=terminal)
+
+    try:
+        _follow(run, tell)
+    except Exception as error:
+        tell(f"warning: W&B stopped ({first_line(error)}); training is not affected. {_how_to_sync(run)}")
+        raise
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

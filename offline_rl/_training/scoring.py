@@ -1,0 +1,50 @@
+"""Scoring a run's saved policy."""
+
+from typing import Any
+
+from offline_rl._config.errors import OfflineRLError
+from offline_rl._config.resolve import resolve
+from offline_rl._runs.folder import Run, Which
+
+DEFAULT_EPISODES = 10
+
+
+def score(run: Run, which: Which, episodes: int | None, seed: int | None) -> dict[str, Any]:
+    """By default on the run's own evaluation episodes, which reproduces its logged score."""
+    protocol = {
+        "eval_episodes": episodes or run.settings.eval_episodes or DEFAULT_EPISODES,
+        "eval_seed": run.settings.eval_seed if seed is None else seed,
+    }
+    settings = resolve(run.record.algorithm, protocol)
+    if not run.policy_path(which).is_file():
+        fix = "It was never evaluated; use --policy last." if which == "best" else "Run `offline-rl resume` on it."
+        raise OfflineRLError(f"{run.path} has no {which} policy. {fix}")
+
+    from offline_rl._policy import read_policy
+    from offline_rl._training.environment import NoEnvironment
+    from offline_rl._training.evaluation import Evaluator
+    from offline_rl._training.hardware import choose_device, choose_threads, tuned
+
+    dataset, attempts = run.record.dataset, run.attempts.read()
+    try:
+        evaluator = Evaluator(dataset, settings.eval_episodes, settings.eval_seed)
+    except NoEnvironment as error:
+        raise OfflineRLError(f"Cannot score {run.path} without its environment. {error}") from None
+    with evaluator, tuned(choose_device("cpu"), choose_threads(attempts[-1]["threads"] if attempts else 1)):
+        policy, step = read_policy(run.policy_path(which))
+        rollouts = evaluator.run(policy)
+    mean = float(rollouts.returns.mean())
+    return {
+        "run": str(run.path),
+        "policy": which,
+        "step": step,
+        "episodes": settings.eval_episodes,
+        "seed": settings.eval_seed,
+        "mean_return": mean,
+        "std_return": float(rollouts.returns.std()),
+        "returns": rollouts.returns.tolist(),
+        "mean_length": rollouts.mean_length,
+        "dataset_mean_return": dataset.returns.mean,
+        "normalized_score": dataset.reference.score(mean) if dataset.reference else None,
+        "reference": dataset.reference.model_dump() if dataset.reference else None,
+    }
