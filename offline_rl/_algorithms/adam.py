@@ -1,6 +1,7 @@
 """Adam as a module, so that its moments move, save and load with the weights."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -46,11 +47,11 @@ class _Group(nn.Module):
 
     @torch.no_grad()
     def step(self, steps: Tensor) -> None:
-        _, *moments = self._buffers.values()
-        torch._fused_adam_(  # type: ignore[call-overload]
+        _, *moments = self.buffers(recurse=False)
+        torch._fused_adam_(
             self.weights,
             # The kernel walks raw memory, so a gradient must be laid out like its weight; autograd sees to that.
-            [weight.grad for weight in self.weights],
+            [cast(Tensor, weight.grad) for weight in self.weights],
             moments[0::2],
             moments[1::2],
             [],

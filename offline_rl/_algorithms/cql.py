@@ -58,7 +58,9 @@ class CQL(Algorithm):
     settings: CQLSettings
     actor: SquashedGaussianActor
 
-    def __init__(self, settings: CQLSettings, observation_size: int, action_size: int, generator: torch.Generator):
+    def __init__(
+        self, settings: CQLSettings, observation_size: int, action_size: int, generator: torch.Generator
+    ) -> None:
         super().__init__(settings, observation_size, action_size, generator)
         self.actor = SquashedGaussianActor(observation_size, action_size, settings.hidden_width, settings.actor_layers)
         self.critics = Critics(observation_size, action_size, settings.hidden_width, settings.critic_layers)

@@ -29,7 +29,9 @@ class IQL(Algorithm):
     settings: IQLSettings
     actor: GaussianActor
 
-    def __init__(self, settings: IQLSettings, observation_size: int, action_size: int, generator: torch.Generator):
+    def __init__(
+        self, settings: IQLSettings, observation_size: int, action_size: int, generator: torch.Generator
+    ) -> None:
         super().__init__(settings, observation_size, action_size, generator)
         self.actor = GaussianActor(observation_size, action_size, settings.hidden_width, settings.actor_layers)
         self.critics = Critics(observation_size, action_size, settings.hidden_width, settings.critic_layers)
@@ -63,7 +65,8 @@ class IQL(Algorithm):
         value = self.state_value(batch.observation).view(-1)
         advantage = target_q - value
         weight = advantage_weight(advantage, settings.inverse_temperature, settings.max_weight)
-        log_density = gaussian_log_density(*self.actor(batch.observation, noise), batch.action)
+        mean, log_std = self.actor(batch.observation, noise)
+        log_density = gaussian_log_density(mean, log_std, batch.action)
 
         losses = {
             "td_loss": (q - td_target).square().sum(dim=0).mean(),

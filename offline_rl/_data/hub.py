@@ -1,7 +1,7 @@
 """Downloads from Minari's Hugging Face repositories: pinned to one commit, resumable and checked."""
 
+import functools
 import hashlib
-import itertools
 import logging
 import shutil
 import time
@@ -52,8 +52,10 @@ def download(dataset_id: str, folder: Path) -> dict[str, Any]:
         note(f"Downloading {dataset_id} ({total / 1e6:,.1f} MB) from {constants.ENDPOINT}")
         _drop_strays(folder, files)
         with progress("downloading", total, "bytes") as report:
-            for file, before in zip(files, itertools.accumulate((f.size for f in files), initial=0), strict=False):
-                _download_file(dataset_id, file, folder, lambda done, before=before: report(before + done))  # type: ignore[misc]
+            before = 0
+            for file in files:
+                _download_file(dataset_id, file, folder, functools.partial(_report_after, report, before))
+                before += file.size
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise OfflineRLError(
             f"Downloading {dataset_id} from {constants.ENDPOINT} failed: {_reason(error)}. "
@@ -61,6 +63,10 @@ def download(dataset_id: str, folder: Path) -> dict[str, Any]:
         ) from None
     hashes = {file.name: sha256_of(folder / file.name) if len(file.checksum) != 64 else file.checksum for file in files}
     return {"kind": "hub", "repository": _repository(dataset_id), "revision": revision, "files": hashes}
+
+
+def _report_after(report: Report, before: int, done: int) -> None:
+    report(before + done)
 
 
 def _repository(dataset_id: str) -> str:

@@ -70,6 +70,8 @@ class Store:
     @classmethod
     def open(cls, path: Path) -> "Store":
         """Check the format and every file's size: a memory map of a short file reads as zeros or crashes."""
+        if not (path / MANIFEST_NAME).exists():
+            raise damaged(path, f"{MANIFEST_NAME} is missing")
         record = read_json(path / MANIFEST_NAME, repair_hint(path))
         if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
             raise too_new(f"The store at {path}", version, FORMAT_VERSION)

@@ -88,8 +88,8 @@ class Transitions:
         # Two passes, since a sum of squares loses a small spread around a large mean.
         mean = sum(block.sum(dim=0) for block in self._observation_blocks()) / self.count
         variance = sum((block - mean).square().sum(dim=0) for block in self._observation_blocks()) / self.count
-        self.observation_scaler.mean.copy_(mean)
-        self.observation_scaler.std.copy_(variance**0.5 + STD_FLOOR)
+        self.observation_scaler.mean[:] = mean
+        self.observation_scaler.std[:] = variance**0.5 + STD_FLOOR
 
     def _fit_action_bounds(self) -> None:
         """The space's bounds; where it has none, the furthest logged action."""

@@ -103,7 +103,8 @@ class Mirror:
         )
         self.remote.define_metric("*", step_metric="step")
         self.online = online
-        self.sent = self.remote.starting_step if online else self.uploaded
+        # `remote.step` reads 0 after a resume, so the count comes from the summary.
+        self.sent = self.remote.summary.get("_step", -1) + 1 if online else self.uploaded
         if online:
             self._drop_offline_folders()
 
@@ -117,6 +118,12 @@ class Mirror:
 
     def finish(self) -> None:
         self.remote.finish(exit_code=int(self.run.status().state == "failed"))
+
+    def reset(self) -> None:
+        """End W&B's service process, which keeps a run's ID taken even after a failed start."""
+        import wandb
+
+        wandb.teardown(exit_code=1)
 
     def _rows_uploaded(self) -> int:
         state = read_json(self._state, "Delete it.") if self._state.exists() else {}
@@ -143,6 +150,7 @@ def _follow(run: Run, tell: Callable[[str], None]) -> None:
                 tell(f"W&B: {mirror.remote.url}")
             except Exception as error:
                 obstacle = f"it did not start ({first_line(error)})"
+                mirror.reset()
         if asked_offline or obstacle:
             start = f"warning: W&B is offline because {obstacle}." if obstacle else "W&B is offline."
             tell(f"{start} {_how_to_sync(run)}")

@@ -10,14 +10,18 @@ UPLOAD_SECONDS = 120
 def sync(run: Run) -> tuple[int, str]:
     """Send the rows that the server lacks. Returns how many, and the run's address."""
     mirror = Mirror(run)
-    if obstacle := mirror.obstacle():
-        raise OfflineRLError(f"Cannot upload to W&B: {obstacle}. Put that right and run the command again.")
-    with run.locked(), mirror.locked():
-        try:
+    try:
+        if obstacle := mirror.obstacle():
+            raise OfflineRLError(f"Cannot upload to W&B: {obstacle}. Put that right and run the command again.")
+        with run.locked(), mirror.locked():
             mirror.start(online=True, finish_seconds=UPLOAD_SECONDS)
             before, url = mirror.sent, mirror.remote.url
             mirror.send_new_rows()
             mirror.finish()
-        except Exception as error:
-            raise OfflineRLError(f"Uploading {run.path} failed: {first_line(error)}. Run the command again.") from None
+    except OfflineRLError:
+        raise
+    except Exception as error:
+        raise OfflineRLError(f"Uploading {run.path} failed: {first_line(error)}. Run the command again.") from None
+    finally:
+        mirror.reset()
     return mirror.sent - before, url

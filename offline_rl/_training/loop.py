@@ -29,25 +29,28 @@ class Loop:
 
     def train(self) -> None:
         """Run to the last step. On a stop request, save and raise `Stopped`."""
-        learner, settings = self.learner, self.settings
         try:
-            with progress("training", settings.steps, "updates", start=learner.step) as report:
-                # The row comes first, since a stop can fall between an update and the end of its evaluation.
+            with progress("training", self.settings.steps, "updates", start=self.learner.step) as report:
+                # A stop can fall between an update and the end of its evaluation.
                 self._write_row_if_due()
-                while learner.step < settings.steps:
+                while self.learner.step < self.settings.steps:
                     self.stop.check()
-                    learner.update()
-                    if learner.step % FINITE_CHECK_EVERY == 0:
-                        self._require_finite(weights=False)
-                    self._write_row_if_due()
-                    overdue = time.monotonic() - self._saved_at >= settings.checkpoint_seconds
-                    if overdue or learner.step % settings.checkpoint_every == 0:
-                        self._save()
-                    report(learner.step)
+                    self.advance()
+                    report(self.learner.step)
         except Stopped:
             self._save()
             raise
         self._save()
+
+    def advance(self) -> None:
+        """One update, and whatever falls due after it."""
+        self.learner.update()
+        if self.learner.step % FINITE_CHECK_EVERY == 0:
+            self._require_finite(weights=False)
+        self._write_row_if_due()
+        overdue = time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds
+        if overdue or self.learner.step % self.settings.checkpoint_every == 0:
+            self._save()
 
     def _write_row_if_due(self) -> None:
         step, settings = self.learner.step, self.settings

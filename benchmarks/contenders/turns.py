@@ -1,0 +1,45 @@
+"""What every contender shares: the sizes, and taking turns when `speed.py` asks."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+ALGORITHM, VARIANT, DEVICE = sys.argv[1:]
+BATCH_SIZE, WIDTH, LAYERS, PROPOSALS, LOG_EVERY = 256, 256, 2, 10, 100
+
+# Libraries print to stdout, so the answers keep a copy of it to themselves.
+_answers = os.fdopen(os.dup(1), "w", buffering=1)
+os.dup2(2, 1)
+
+
+def logged(update: Callable[[], dict]) -> Callable[[], None]:
+    """Add the cheapest logging that a peer could have: one update's metrics, now and then."""
+    steps = 0
+
+    def step() -> None:
+        nonlocal steps
+        metrics, steps = update(), steps + 1
+        if steps % LOG_EVERY == 0:
+            with Path(f"metrics-{os.getpid()}.jsonl").open("a") as file:
+                print(json.dumps({name: float(value) for name, value in metrics.items()}), file=file)
+
+    return step
+
+
+def serve(step: Callable[[], None]) -> None:
+    """For each line of input, update for that many seconds and answer with the rate."""
+    for _ in range(5):
+        step()
+    for line in sys.stdin:
+        count, start = 0, time.perf_counter()
+        while time.perf_counter() - start < float(line):
+            step()
+            count += 1
+        if DEVICE != "cpu":
+            torch.cuda.synchronize()
+        print(count / (time.perf_counter() - start), file=_answers)

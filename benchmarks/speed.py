@@ -1,0 +1,102 @@
+"""Updates a second beside TorchRL and d3rlpy: the same arrays and sizes, sampling and logging included.
+
+    python benchmarks/speed.py --d3rlpy-python .venv-d3rlpy/bin/python
+
+Each contender has a process of its own, so that none gains from another's allocator or thread settings. They take
+turns, and a ratio is the median over rounds of the ratio within a round.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from offline_rl._config.dataset_ids import EMBEDDED_ID
+from offline_rl._data.fetch import fetch
+
+BASELINE = "TorchRL, eager"
+CONTENDERS = {
+    "cql": {
+        BASELINE: ("with_torchrl", "eager"),
+        "TorchRL, eager, default Adam": ("with_torchrl", "unfused"),
+        "TorchRL, compiled": ("with_torchrl", "compiled"),
+        "d3rlpy": ("with_d3rlpy", ""),
+        "offline-rl, exact": ("with_offline_rl", "penalty=exact"),
+        "offline-rl, sampled": ("with_offline_rl", "penalty=sampled"),
+    },
+    "iql": {
+        BASELINE: ("with_torchrl", "eager"),
+        "TorchRL, eager, default Adam": ("with_torchrl", "unfused"),
+        "TorchRL, compiled": ("with_torchrl", "compiled"),
+        "d3rlpy": ("with_d3rlpy", ""),
+        "offline-rl": ("with_offline_rl", ""),
+    },
+}
+
+
+class Contender:
+    def __init__(self, python: str, script: str, arguments: list[str], threads: int, folder: Path) -> None:
+        self.log = folder / f"{script}-{'-'.join(arguments)}.log"
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [python, Path(__file__).absolute().parent / "contenders" / f"{script}.py", *arguments],
+                cwd=folder,
+                env=os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+
+    def rate(self, seconds: float) -> float:
+        print(seconds, file=self.process.stdin, flush=True)
+        if not (answer := self.process.stdout.readline()):
+            sys.exit(self.log.read_text())
+        return float(answer)
+
+
+def race(algorithm: str, threads: int, args: argparse.Namespace, folder: Path) -> None:
+    contenders = {}
+    for name, (script, variant) in CONTENDERS[algorithm].items():
+        python = args.d3rlpy_python if script == "with_d3rlpy" else sys.executable
+        if python and name not in args.skip:
+            contenders[name] = Contender(python, script, [algorithm, variant, args.device], threads, folder)
+    for contender in contenders.values():
+        contender.rate(args.seconds)  # Start-up and compiling are not timed.
+    rounds = [{name: one.rate(args.seconds) for name, one in contenders.items()} for _ in range(args.rounds)]
+    for name, contender in contenders.items():
+        contender.process.communicate()
+        rate = statistics.median(rates[name] for rates in rounds)
+        low, middle, high = np.percentile([rates[name] / rates[BASELINE] for rates in rounds], [25, 50, 75])
+        print(f"| {algorithm} | {threads} | {name} | {rate:.1f} | {middle:.2f} | {low:.2f} to {high:.2f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--d3rlpy-python", type=os.path.abspath, help="d3rlpy pins an old Gymnasium, so it lives apart")
+    parser.add_argument("--algorithms", nargs="+", default=list(CONTENDERS), choices=list(CONTENDERS))
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--seconds", type=float, default=1.5, help="of each turn")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="CONTENDER")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as name:
+        os.environ["OFFLINE_RL_HOME"] = name
+        store = fetch(EMBEDDED_ID)
+        keys = ("observation", "action", "next/observation", "next/reward", "next/terminated", "next/done")
+        np.savez(Path(name) / "arrays.npz", **{key: store.array(f"steps/{key}") for key in keys})
+        print("| Algorithm | Threads | Contender | Updates a second | Ratio | Its quartiles |\n" + "|---" * 6 + "|")
+        for algorithm in args.algorithms:
+            for threads in args.threads:
+                race(algorithm, threads, args, Path(name))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Every test runs in an empty home, with every service pointed at loopback."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+NOWHERE = "http://127.0.0.1:9"
+
+for name in [name for name in os.environ if name.startswith(("WANDB_", "HF_", "MINARI_", "OFFLINE_RL_", "XDG_"))]:
+    del os.environ[name]
+os.environ.update(
+    HF_ENDPOINT=NOWHERE,
+    WANDB_BASE_URL=NOWHERE,
+    WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL=NOWHERE,
+    WANDB_X_DISABLE_STATS="true",
+    WANDB_ERROR_REPORTING="false",
+    NO_PROXY="127.0.0.1,localhost",
+    OMP_NUM_THREADS="1",
+    OPENBLAS_NUM_THREADS="1",
+)
+
+settings.register_profile(
+    "quick", max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    for name, folder in (("HOME", "user"), ("OFFLINE_RL_HOME", "home"), ("MINARI_DATASETS_PATH", "minari")):
+        monkeypatch.setenv(name, str(tmp_path / folder))
+    (tmp_path / "user").mkdir()
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch):
+    """The command line, in this process."""
+    from tests.support.commands import InProcess
+
+    return InProcess(capfd, monkeypatch)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A loopback hub. The hub's address is read at import, so only a new process sees it."""
+    from tests.support.hub import Hub
+
+    with Hub(tmp_path / "hub") as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        yield server
+
+
+@pytest.fixture
+def wandb_server(monkeypatch):
+    from tests.support.wandb_server import WandbServer
+
+    with WandbServer() as server:
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        yield server

@@ -1,0 +1,83 @@
+"""Running the command line, and checking how it ends."""
+
+import contextlib
+import dataclasses
+import json
+import subprocess
+import sys
+import time
+
+from offline_rl._cli import main
+from offline_rl._config.dataset_ids import EMBEDDED_ID
+
+COMMAND = [sys.executable, "-m", "offline_rl"]
+SMALL = ["hidden_width=16", "batch_size=16", "cql.proposals=2", "eval_episodes=2"]
+TINY = ["--dataset", EMBEDDED_ID, *SMALL]
+
+
+@dataclasses.dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.code == 0, self.err
+        return self
+
+    def json(self):
+        return json.loads(self.ok().out)
+
+    def refused(self, *words):
+        """One clear message, a non-zero exit and no traceback."""
+        assert self.code == 1, self.err
+        assert "Traceback" not in self.err
+        assert self.out == ""
+        (message,) = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        for word in words:
+            assert word in message
+        return message
+
+
+class InProcess:
+    def __init__(self, capfd, monkeypatch):
+        self.capfd, self.monkeypatch = capfd, monkeypatch
+
+    def __call__(self, *arguments):
+        self.capfd.readouterr()
+        self.monkeypatch.setattr(sys, "argv", ["offline-rl", *map(str, arguments)])
+        code = 0
+        try:
+            main()
+        except SystemExit as ended:
+            code = ended.code
+        return Result(code, *self.capfd.readouterr())
+
+
+@contextlib.contextmanager
+def started(*arguments, **options):
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], text=True, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def ended(process):
+    out, err = process.communicate(timeout=240)
+    return Result(process.returncode, out, err)
+
+
+def run(*arguments, **options):
+    """The command line, in a new process."""
+    with started(*arguments, **options) as process:
+        return ended(process)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value

@@ -1,0 +1,58 @@
+"""Small datasets, written by Minari itself."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import minari
+import numpy as np
+from gymnasium import spaces
+from minari.data_collector import EpisodeBuffer
+
+ID = "test/data-v0"
+
+
+def box(*shape, bound=np.inf, dtype=np.float64):
+    return spaces.Box(-bound, bound, shape, dtype)
+
+
+def episode(steps=3, number=0, end="terminated", **fields):
+    """By default its observations are (episode, t), and its rewards are 1."""
+    last = np.arange(steps) == steps - 1
+    defaults = {
+        "observations": np.array([[number, t] for t in range(steps + 1)], dtype=np.float64),
+        "actions": np.linspace(-0.5, 0.5, steps, dtype=np.float32)[:, None],
+        "rewards": np.ones(steps),
+        "terminations": last & (end in ("terminated", "both")),
+        "truncations": last & (end in ("truncated", "both")),
+        "infos": {},
+    }
+    return EpisodeBuffer(**defaults | fields)
+
+
+def write_minari(episodes=None, dataset_id=ID, root=None, **options):
+    """Returns the dataset's `data` folder."""
+    root = Path(root or os.environ["MINARI_DATASETS_PATH"])
+    if "env" not in options:
+        options = {"observation_space": box(2), "action_space": box(1, bound=1, dtype=np.float32)} | options
+    with mock.patch.dict(os.environ, MINARI_DATASETS_PATH=str(root)), warnings.catch_warnings(action="ignore"):
+        minari.create_dataset_from_buffers(dataset_id, episodes or [episode(number=n) for n in range(2)], **options)
+    return root / dataset_id / "data"
+
+
+def edit_metadata(folder, **changes):
+    path = folder / "metadata.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def stores():
+    return sorted(path.name for path in Path(os.environ["OFFLINE_RL_HOME"]).glob("stores/*"))
+
+
+def flip_byte(path, position=None):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 if position is None else position] ^= 0xFF
+    path.chmod(0o644)
+    path.write_bytes(content)

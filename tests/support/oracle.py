@@ -1,0 +1,110 @@
+"""TorchRL's losses over plain torch copies of our networks, in float64."""
+
+import torch
+from tensordict import TensorDict
+from torch import nn
+from torchrl.modules import ValueOperator
+
+from offline_rl._algorithms import ALGORITHMS
+from offline_rl._batch import Batch
+from offline_rl._config.resolve import resolve
+
+# No two sizes are equal, so that a transposed or broadcast dimension cannot pass.
+ROWS, STATES, ACTIONS, WIDTH, PROPOSALS = 9, 5, 3, 16, 4
+DISCOUNT = 0.9
+
+
+def build(name, **overrides):
+    """An algorithm whose weights are far from their start, and whose targets differ from its critics."""
+    values = {"hidden_width": WIDTH, "discount": DISCOUNT, "cql.proposals": PROPOSALS} | overrides
+    generator = torch.Generator().manual_seed(0)
+    algorithm = ALGORITHMS[name](resolve(name, values), STATES, ACTIONS, generator).double()
+    with torch.no_grad():
+        for weight in algorithm.parameters():
+            if weight.dim():
+                weight += 0.1 * torch.randn(weight.shape, generator=generator, dtype=weight.dtype)
+    return algorithm
+
+
+def batches(rows=ROWS):
+    """The same terminated, truncated and ordinary rows, in our form and in TorchRL's."""
+    generator = torch.Generator().manual_seed(1)
+
+    def normal(*shape):
+        return torch.randn(rows, *shape, generator=generator, dtype=torch.float64)
+
+    terminated, truncated = torch.arange(rows) % 3 == 0, torch.arange(rows) % 3 == 1
+    ours = Batch(normal(STATES), 0.9 * normal(ACTIONS).tanh(), normal(), normal(STATES), (~terminated).double())
+    following = {
+        "observation": ours.next_observation,
+        "reward": ours.reward[:, None],
+        "terminated": terminated[:, None],
+        "done": (terminated | truncated)[:, None],
+    }
+    return ours, TensorDict({"observation": ours.observation, "action": ours.action, "next": following}, [rows])
+
+
+def as_linear_layers(tensors, member):
+    """One member's weights, or their gradients, laid out as `nn.Linear` has them."""
+    last = len(tensors) - 2
+    return [
+        tensor[member].flatten() if index % 2 else tensor[member] if index == last else tensor[member].T
+        for index, tensor in enumerate(tensors)
+    ]
+
+
+class Plain(nn.Module):
+    """One member of a stacked network, rebuilt from torch's own layers."""
+
+    def __init__(self, mlp, member=0):
+        super().__init__()
+        tensors = as_linear_layers(mlp.tensors, member)
+        self.layers = nn.ModuleList()
+        for weight, bias in zip(tensors[::2], tensors[1::2], strict=True):
+            self.layers.append(layer := nn.Linear(weight.shape[1], weight.shape[0], dtype=weight.dtype))
+            layer.load_state_dict({"weight": weight, "bias": bias})
+
+    def forward(self, *inputs):
+        hidden = torch.cat(inputs, dim=-1)
+        for layer in self.layers[:-1]:
+            hidden = layer(hidden).relu()
+        return self.layers[-1](hidden)
+
+
+def critic_modules(algorithm):
+    return [ValueOperator(Plain(algorithm.critics.mlp, member), ["observation", "action"]) for member in range(2)]
+
+
+def layers_of(parameters):
+    """A TorchRL loss's parameters for one `Plain` network, in our order."""
+    found = {key[-2:]: value for key, value in parameters.items(True, True) if "layers" in key}
+    return [found[str(layer), kind] for layer in range(len(found) // 2) for kind in ("weight", "bias")]
+
+
+def stacked(tensors):
+    return [torch.stack(pair) for pair in zip(*(as_linear_layers(tensors, member) for member in range(2)), strict=True)]
+
+
+def copy_targets(algorithm, loss):
+    with torch.no_grad():
+        ours = stacked(algorithm.target_critics.mlp.tensors)
+        for theirs, value in zip(layers_of(loss.target_qvalue_network_params), ours, strict=True):
+            theirs.copy_(value)
+
+
+def assert_same(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=1e-10)
+
+
+def assert_same_gradients(mlp, parameters):
+    gradients = [tensor.grad for tensor in mlp.tensors]
+    assert all(gradient.abs().max() > 0 for gradient in gradients)
+    ours = stacked(gradients) if mlp.members == 2 else as_linear_layers(gradients, 0)
+    assert_same(ours, [tensor.grad for tensor in layers_of(parameters)])
+
+
+def reached_by(loss, algorithm):
+    """The top-level parts of the algorithm that the loss sends a gradient to."""
+    named = {name: weight for name, weight in algorithm.named_parameters() if weight.requires_grad}
+    gradients = torch.autograd.grad(loss, list(named.values()), allow_unused=True, retain_graph=True)
+    return {name.split(".")[0] for name, g in zip(named, gradients, strict=True) if g is not None and g.any()}

@@ -1,0 +1,182 @@
+import itertools
+import math
+
+import pytest
+import torch
+from tensordict.nn import TensorDictModule
+from torchrl.modules import ProbabilisticActor, TanhNormal
+from torchrl.objectives import CQLLoss, SoftUpdate
+
+from offline_rl._algorithms import cql
+from offline_rl._algorithms.gaussians import squashed_log_density, squashed_sample
+from tests.support import oracle
+from tests.support.oracle import ACTIONS, DISCOUNT, PROPOSALS, ROWS, assert_same
+
+
+class PlainActor(oracle.Plain):
+    def forward(self, observation):
+        mean, log_std = super().forward(observation).chunk(2, dim=-1)
+        return mean, (log_std - 1).clamp(-20, 2).exp()
+
+
+def torchrl_loss(algorithm):
+    settings = algorithm.settings
+    head = TensorDictModule(PlainActor(algorithm.actor.mlp), ["observation"], ["loc", "scale"])
+    loss = CQLLoss(
+        ProbabilisticActor(head, ["loc", "scale"], distribution_class=TanhNormal),
+        oracle.critic_modules(algorithm),
+        loss_function="l2",
+        target_entropy=-ACTIONS,
+        min_q_weight=settings.conservative_weight,
+        num_random=PROPOSALS,
+        deterministic_backup=not settings.soft_backup,
+        with_lagrange=settings.target_gap is not None,
+        lagrange_thresh=settings.conservative_weight * (settings.target_gap or 0),
+    ).double()
+    loss.make_value_estimator(gamma=DISCOUNT)
+    loss.value_estimator.gamma = torch.tensor(DISCOUNT, dtype=torch.float64)
+    SoftUpdate(loss, tau=0.005)
+    oracle.copy_targets(algorithm, loss)
+    loss.log_alpha.data.copy_(algorithm.log_entropy_weight)
+    if settings.target_gap is not None:
+        loss.log_alpha_prime.data.copy_(algorithm.log_multiplier)
+    return loss
+
+
+def torchrl_noise(seed):
+    """The numbers that CQLLoss draws from this seed, in its order."""
+    torch.manual_seed(seed)
+    one, many = (ROWS, ACTIONS), (ROWS * PROPOSALS, ACTIONS)
+    backup = torch.randn(one, dtype=torch.float64)
+    uniform = torch.empty(many, dtype=torch.float64).uniform_(-1, 1)
+    here, following, _warm_start, actor = (torch.randn(shape, dtype=torch.float64) for shape in (many, many, one, one))
+    policy = torch.stack([here, following]).view(2, ROWS, PROPOSALS, ACTIONS)
+    noise = cql.Noise(backup[:, None], uniform.view(ROWS, PROPOSALS, ACTIONS), policy, actor, torch.zeros(2, ROWS))
+    return noise, _warm_start
+
+
+@pytest.mark.parametrize("chunk_pairs", [10_000, 30])
+@pytest.mark.parametrize("options", [{}, {"soft_backup": True}, {"target_gap": 0.5}, {"warm_start_steps": 1}], ids=str)
+def test_exact_losses_and_gradients_equal_torchrls(options, chunk_pairs, monkeypatch):
+    monkeypatch.setattr(cql, "CHUNK_PAIRS", chunk_pairs)
+    algorithm = oracle.build("cql", penalty="exact", initial_entropy_weight=0.7, conservative_weight=3, **options)
+    algorithm.log_multiplier.data.fill_(0.4)
+    batch, tensordict = oracle.batches()
+    loss = torchrl_loss(algorithm)
+    noise, warm_start_noise = torchrl_noise(5)
+    names = {
+        "td_loss": "loss_qvalue",
+        "conservative_loss": "loss_cql",
+        "actor_loss": "loss_actor",
+        "entropy_weight_loss": "loss_alpha",
+    }
+    if "target_gap" in options:
+        names["multiplier_loss"] = "loss_alpha_prime"
+    if "warm_start_steps" in options:
+        # TorchRL draws the entropy term of its cloning loss apart from the entropy weight's.
+        noise, names["actor_loss"] = noise._replace(actor=warm_start_noise), "loss_actor_bc"
+        del names["entropy_weight_loss"]
+
+    torch.manual_seed(5)
+    theirs = loss(tensordict)
+    sum(theirs[name] for name in names.values()).backward()
+    ours = algorithm.backward(batch, noise)
+
+    assert_same({name: ours[name] for name in names}, {name: theirs[key].detach() for name, key in names.items()})
+    oracle.assert_same_gradients(algorithm.critics.mlp, loss.qvalue_network_params)
+    oracle.assert_same_gradients(algorithm.actor.mlp, loss.actor_network_params)
+    if "entropy_weight_loss" in names:
+        assert_same(algorithm.log_entropy_weight.grad, loss.log_alpha.grad)
+    if "multiplier_loss" in names:
+        assert_same(algorithm.log_multiplier.grad, loss.log_alpha_prime.grad)
+
+
+def critic_gradient(algorithm, batch, noise):
+    algorithm.zero_grad()
+    metrics = algorithm.backward(batch, noise)
+    return torch.cat([weight.grad.flatten() for weight in algorithm.critics.parameters()]), metrics
+
+
+@pytest.mark.parametrize(
+    "options", [{"penalty_draws": 1}, {"penalty_draws": 2}, {"penalty_temperature": 0.3}, {"gap_floor": 3.77}], ids=str
+)
+def test_sampled_penalty_has_the_exact_value_and_the_exact_mean_gradient(options):
+    exact, sampled = (oracle.build("cql", penalty=penalty, **options) for penalty in ("exact", "sampled"))
+    batch, _ = oracle.batches(rows=3)
+    noise = exact.draw_noise(batch, torch.Generator().manual_seed(2))
+    expected, expected_metrics = critic_gradient(exact, batch, noise)
+
+    # The draws change only where an offset crosses a boundary, so the mean over offsets is a finite sum.
+    rows = exact.critic_rows(batch, *exact.actor(batch.observation), noise)
+    logits = (
+        exact.critics.score(rows.observation, rows.proposals) / exact.settings.penalty_temperature - rows.log_density
+    )
+    boundaries = (logits.softmax(-1).cumsum(-1) * exact.settings.penalty_draws).detach().flatten() % 1
+    edges = torch.cat([boundaries, torch.tensor([0.0, 1.0])]).sort().values
+    mean, furthest = torch.zeros_like(expected), 0.0
+    for low, high in itertools.pairwise(edges):
+        offsets = torch.full_like(noise.resampling, (low + high) / 2)
+        gradient, metrics = critic_gradient(sampled, batch, noise._replace(resampling=offsets))
+        assert_same(metrics, expected_metrics)
+        mean += (high - low) * gradient
+        furthest = max(furthest, (gradient - expected).norm())
+
+    assert furthest > 0.01 * expected.norm()
+    assert_same(mean, expected)
+
+
+def test_draws_never_pick_an_impossible_or_missing_proposal():
+    probabilities = torch.tensor([[[0.0, 0.5, 0.0, 0.4999999]]]).expand(1, 2, 4)
+    draws = cql.systematic_draws(probabilities, torch.tensor([[0.0, 0.9999999]]), count=2)
+    assert draws.tolist() == [[[1, 3], [1, 3]]]
+
+
+def test_each_loss_reaches_only_its_own_weights():
+    algorithm = oracle.build("cql", target_gap=1, soft_backup=True)
+    batch, _ = oracle.batches()
+    noise = algorithm.draw_noise(batch, torch.Generator().manual_seed(0))
+    policy = algorithm.actor(batch.observation)
+    rows = algorithm.critic_rows(batch, *policy, noise)
+
+    for values in (algorithm.exact_values(rows), algorithm.sampled_values(rows, noise.resampling)):
+        losses = algorithm.critic_losses(*values, rows.td_target)[0] | algorithm.actor_losses(batch, *policy, noise)[0]
+        assert {name: oracle.reached_by(loss, algorithm) for name, loss in losses.items()} == {
+            "td_loss": {"critics"},
+            "conservative_loss": {"critics"},
+            "multiplier_loss": {"log_multiplier"},
+            "actor_loss": {"actor"},
+            "entropy_weight_loss": {"log_entropy_weight"},
+        }
+
+
+def test_max_backup_takes_the_best_action_of_the_lower_critic(monkeypatch):
+    algorithm = oracle.build("cql", max_backup=True)
+    batch, _ = oracle.batches()
+    # The critics cross: max over actions of the min is 2, where the min of the maxima would be 8.
+    crossing = torch.tensor([[9.0, 1.0, 2.0, 0.0], [1.0, 8.0, 3.0, 0.0]], dtype=torch.float64)
+    monkeypatch.setattr(algorithm.target_critics, "score", lambda *_: crossing[:, None].expand(2, ROWS, PROPOSALS))
+
+    rows = algorithm.critic_rows(batch, *algorithm.actor(batch.observation), algorithm.draw_noise(batch, None))
+
+    assert_same(rows.td_target, batch.reward + DISCOUNT * 2 * batch.continues)
+
+
+def test_flat_critic_has_the_same_gap_at_any_height_and_temperature():
+    algorithm = oracle.build("cql", penalty_temperature=2)
+    algorithm.critics.mlp.tensors[-2].data.zero_()
+    algorithm.critics.mlp.tensors[-1].data.copy_(torch.tensor([-3.0, 5000.0]).view(2, 1, 1))
+    batch, _ = oracle.batches()
+    rows = algorithm.critic_rows(batch, *algorithm.actor(batch.observation), algorithm.draw_noise(batch, None))
+    rows = rows._replace(proposals=rows.proposals[:, :PROPOSALS], log_density=rows.log_density[:, :PROPOSALS])
+
+    q, soft_maximum = algorithm.exact_values(rows)
+
+    assert_same(soft_maximum - q, torch.full_like(q, 2 * math.log(PROPOSALS * 2**ACTIONS)))
+
+
+def test_log_densities_stay_finite_on_the_bounds():
+    mean, log_std = torch.tensor([[30.0, -30.0]]), torch.zeros(1, 2)
+    action, log_density = squashed_sample(mean, log_std, torch.zeros(1, 2))
+    assert action.tolist() == [[1, -1]]
+    assert log_density.item() == pytest.approx(2 * (60 - math.log(4) - 0.5 * math.log(2 * math.pi)))
+    assert squashed_log_density(mean, log_std, action).isfinite().all()

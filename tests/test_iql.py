@@ -1,0 +1,83 @@
+import math
+
+import pytest
+import torch
+from tensordict.nn import TensorDictModule
+from torchrl.modules import IndependentNormal, ProbabilisticActor, ValueOperator
+from torchrl.objectives import IQLLoss, SoftUpdate
+
+from tests.support import oracle
+from tests.support.oracle import DISCOUNT, assert_same
+
+
+class PlainActor(oracle.Plain):
+    def __init__(self, actor):
+        super().__init__(actor.mlp)
+        self.log_std = torch.nn.Parameter(actor.log_std.detach().clone())
+
+    def forward(self, observation):
+        mean = super().forward(observation).tanh()
+        return mean, self.log_std.exp().expand_as(mean)
+
+
+@pytest.mark.parametrize("inverse_temperature", [3, 60], ids=["ordinary weights", "capped weights"])
+def test_losses_and_gradients_equal_torchrls(inverse_temperature):
+    algorithm = oracle.build("iql", expectile=0.75, inverse_temperature=inverse_temperature)
+    algorithm.state_value.tensors[-1].data -= 0.06
+    batch, tensordict = oracle.batches()
+    head = TensorDictModule(PlainActor(algorithm.actor), ["observation"], ["loc", "scale"])
+    loss = IQLLoss(
+        ProbabilisticActor(head, ["loc", "scale"], distribution_class=IndependentNormal),
+        oracle.critic_modules(algorithm),
+        ValueOperator(oracle.Plain(algorithm.state_value), ["observation"]),
+        loss_function="l2",
+        expectile=0.75,
+        temperature=inverse_temperature,
+    )
+    loss.make_value_estimator(gamma=DISCOUNT)
+    loss.value_estimator.gamma = torch.tensor(DISCOUNT, dtype=torch.float64)
+    SoftUpdate(loss, tau=0.005)
+    oracle.copy_targets(algorithm, loss)
+    names = {"td_loss": "loss_qvalue", "value_loss": "loss_value", "actor_loss": "loss_actor"}
+
+    theirs = loss(tensordict)
+    sum(theirs[name] for name in names.values()).backward()
+    ours = algorithm.backward(batch, [])
+
+    advantage = algorithm.target_critics(batch.observation, batch.action).amin(0) - algorithm.state_value(
+        batch.observation
+    ).view(-1)
+    assert advantage.min() < 0 < math.log(100) / 60 < advantage.max()
+    assert_same({name: ours[name] for name in names}, {name: theirs[key].detach() for name, key in names.items()})
+    oracle.assert_same_gradients(algorithm.critics.mlp, loss.qvalue_network_params)
+    oracle.assert_same_gradients(algorithm.state_value, loss.value_network_params)
+    oracle.assert_same_gradients(algorithm.actor.mlp, loss.actor_network_params)
+    assert_same(algorithm.actor.log_std.grad, loss.actor_network_params["module", "0", "module", "log_std"].grad)
+
+
+def test_each_loss_reaches_only_its_own_weights():
+    algorithm = oracle.build("iql")
+    losses, _ = algorithm.losses(oracle.batches()[0], [])
+    assert {name: oracle.reached_by(loss, algorithm) for name, loss in losses.items()} == {
+        "td_loss": {"critics"},
+        "value_loss": {"state_value"},
+        "actor_loss": {"actor"},
+    }
+
+
+def test_actor_rate_follows_torchs_cosine_schedule():
+    algorithm = oracle.build("iql", steps=6, actor_learning_rate=0.01)
+    optimiser = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.01)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, T_max=6)
+    for _ in range(6):
+        algorithm.update(oracle.batches()[0], None)
+        assert algorithm.optimiser.groups["actor"].rate.item() == pytest.approx(schedule.get_last_lr()[0], rel=1e-5)
+        optimiser.step()
+        schedule.step()
+
+
+def test_dropout_keeps_the_mean_activation():
+    algorithm = oracle.build("iql", actor_dropout=0.2)
+    factors = torch.stack(algorithm.draw_noise(oracle.batches(rows=2000)[0], torch.Generator().manual_seed(0)))
+    assert factors.unique().tolist() == [0, 1.25]
+    assert factors.mean().item() == pytest.approx(1, abs=0.01)

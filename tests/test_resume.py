@@ -1,0 +1,90 @@
+import signal
+from pathlib import Path
+
+import pytest
+
+from offline_rl._algorithms import ALGORITHMS
+from offline_rl._runs.folder import Run
+from offline_rl._training.evaluation import Evaluator
+from tests.support.commands import TINY, ended, started, wait_until
+from tests.support.datasets import flip_byte
+from tests.support.runs import outcome, rows_in
+
+RUN, WHOLE = Path("run"), Path("whole")
+# No interval divides another, so that checkpoints fall inside logging intervals.
+SETTINGS = [*TINY, "log_every=7", "eval_every=90", "checkpoint_every=53", "iql.actor_dropout=0.1", "cql.target_gap=2"]
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_killed_and_stopped_run_ends_bit_for_bit_like_an_unbroken_one(cli, name):
+    train = ["train", name, *SETTINGS, "steps=900"]
+    cli(*train, "--out", WHOLE).ok()
+
+    arguments = [*train, "--out", RUN]
+    for number, rows in ((signal.SIGKILL, 20), (signal.SIGTERM, 45), (signal.SIGINT, 70)):
+        with started(*arguments) as process:
+            wait_until(lambda rows=rows: rows_in(RUN) >= rows)
+            process.send_signal(number)
+            result = ended(process)
+        if number != signal.SIGKILL:
+            assert result.code == 128 + number
+            assert "offline-rl resume run" in result.err and "Traceback" not in result.err
+        arguments = ["resume", RUN]
+    with (RUN / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 9')
+    cli(*arguments).ok()
+
+    assert len(Run.open(RUN).attempts.read()) == 4
+    assert outcome(RUN) == outcome(WHOLE)
+    assert (RUN / "policies/best.safetensors").read_bytes() == (WHOLE / "policies/best.safetensors").read_bytes()
+
+
+@pytest.fixture
+def stopped(cli, monkeypatch):
+    """A run that was stopped during its first evaluation, beside one that was not."""
+    cli("train", "iql", *SETTINGS, "steps=120", "--out", WHOLE).ok()
+    evaluate = Evaluator.run
+
+    def interrupted(*arguments, **options):
+        signal.raise_signal(signal.SIGTERM)
+        return evaluate(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Evaluator, "run", interrupted)
+        assert cli("train", "iql", *SETTINGS, "steps=120", "--out", RUN).code == 143
+    return Run.open(RUN)
+
+
+def test_stop_during_an_evaluation_repeats_it(cli, stopped):
+    assert (stopped.status().state, stopped.status().step) == ("stopped", 90)
+    cli("resume", RUN, "checkpoint_every=11").ok()
+    assert outcome(RUN) == outcome(WHOLE)
+    assert "already finished" in cli("resume", RUN).ok().err
+
+
+def test_damaged_checkpoint_falls_back_to_the_one_before(cli, stopped):
+    flip_byte(stopped.checkpoints()[-1])
+    assert "is damaged, so the run goes on from step-000000053" in cli("resume", RUN).ok().err
+    assert outcome(RUN) == outcome(WHOLE)
+
+
+def test_run_with_no_whole_checkpoint_keeps_its_metrics(cli, stopped):
+    before = stopped.metrics.read()
+    for path in stopped.checkpoints():
+        path.write_bytes(b"")
+    cli("resume", RUN).refused("no checkpoint that reads whole")
+    assert stopped.metrics.read() == before
+
+
+def test_what_is_learned_cannot_change_within_a_run(cli, stopped):
+    cli("resume", RUN, "discount=0.5").refused("discount cannot change")
+    config = RUN / "config.yaml"
+    config.write_text(config.read_text().replace("discount: 0.99", "discount: 0.5"))
+    cli("resume", RUN).refused("discount=0.5", "trained with 0.99")
+
+
+def test_two_processes_never_write_one_run(cli):
+    with started("train", "iql", *SETTINGS, "--out", RUN):
+        wait_until(lambda: rows_in(RUN))
+        cli("resume", RUN).refused("Another process is training")
+        assert Run.open(RUN).status().state == "running"
