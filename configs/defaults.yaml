@@ -9,6 +9,7 @@ actor_layers: 2
 critic_layers: 2
 actor_learning_rate: 3e-4
 critic_learning_rate: 3e-4
+cosine_schedule: false
 target_update_rate: 0.005
 normalize_observations: true
 reward_scale: 1

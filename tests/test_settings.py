@@ -64,6 +64,8 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x, x]\n" + "".join(
     ("content", "words"),
     [
         ("steps: 1\nSteps: 2", "line 2: 'Steps' is set twice"),
+        ("", "is empty"),
+        ("cql:\n  seed: 1\n\tsteps: 2", "not tabs"),
         ("steps=5", "not a mapping"),
         ("steps: [1", "line 1"),
         ("steps: 1\n---\nsteps: 2", "2 YAML documents"),
@@ -75,7 +77,7 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("#" * 2**21, "over the limit"),
         (b"\x00\x01\x02", "not a text file"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_unclear_file_is_refused_with_its_cause(content, words):
     with pytest.raises(OfflineRLError) as refusal:

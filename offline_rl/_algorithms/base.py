@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -42,6 +43,9 @@ class Algorithm(nn.Module, abc.ABC):
 
     def update(self, batch: Batch, generator: torch.Generator | None) -> Metrics:
         metrics = self.backward(batch, self.draw_noise(batch, generator))
+        if self.settings.cosine_schedule:
+            half_angle = self.optimiser.steps * (math.pi / 2 / self.settings.steps)
+            self.optimiser.scale_rate("actor", half_angle.cos().square())
         self.optimiser.step()
         with torch.no_grad():
             targets, trained = self.target_critics.mlp.tensors, self.critics.mlp.tensors

@@ -1,7 +1,5 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine 2022)."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -79,9 +77,3 @@ class IQL(Algorithm):
         losses, figures = self.losses(batch, noise)
         summed(losses.values()).backward()
         return {name: loss.detach() for name, loss in losses.items()} | figures
-
-    def update(self, batch: Batch, generator: torch.Generator | None) -> Metrics:
-        if self.settings.cosine_schedule:
-            half_angle = self.optimiser.steps * (math.pi / 2 / self.settings.steps)
-            self.optimiser.scale_rate("actor", half_angle.cos().square())
-        return super().update(batch, generator)

@@ -45,6 +45,8 @@ class Settings(Strict):
     """Adam's step size for the actor, and for an entropy weight."""
     critic_learning_rate: Positive
     """Adam's step size for critics, value networks and a Lagrange multiplier."""
+    cosine_schedule: bool
+    """Lower the actor's step size to 0 along a cosine, over `steps`."""
     target_update_rate: Fraction
     """Fraction of the way that target networks move to the trained ones, per update."""
     normalize_observations: bool
@@ -115,8 +117,6 @@ class IQLSettings(Settings):
     """Upper limit on the actor's weights."""
     actor_dropout: Annotated[float, Field(ge=0, lt=1)]
     """Probability of dropping each of the actor's hidden units in training."""
-    cosine_schedule: bool
-    """Lower the actor's step size to 0 along a cosine, over `steps`."""
 
 
 SETTINGS: dict[str, type[Settings]] = {"cql": CQLSettings, "iql": IQLSettings}

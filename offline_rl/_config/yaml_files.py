@@ -22,14 +22,17 @@ def normal_key(key: str) -> str:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The file's top-level mapping. Values are text, None, lists and mappings."""
+    if not (written := read_text(path, MAX_BYTES)).strip():
+        raise OfflineRLError(f"{path} is empty. Write one `key: value` a line, or leave the file out.")
     # Pasted text brings tabs and no-break spaces, which YAML does not take for spaces.
-    text = read_text(path, MAX_BYTES).replace("\xa0", " ").expandtabs(4).rstrip("\x1a")
+    text = written.replace("\xa0", " ").expandtabs(4).rstrip("\x1a")
     try:
         _check_depth(text, path)
         documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value not in ("", [])]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise OfflineRLError(f"{path}{line}: {error.problem}. Write one `key: value` a line.") from None
+        fix = "Indent with spaces, not tabs" if "\n\t" in written else "Write one `key: value` a line"
+        raise OfflineRLError(f"{path}{line}: {error.problem}. {fix}.") from None
     except yaml.YAMLError:
         raise OfflineRLError(f"{path} is not a text file. Save it as UTF-8, one `key: value` a line.") from None
     if not documents:
