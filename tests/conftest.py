@@ -1,13 +1,16 @@
 """Every test runs in an empty home, with every service pointed at loopback."""
 
 import os
+import shutil
 
 import pytest
+import submitit  # noqa: F401  Its import closes logging handlers, so it must come before rliable hands one our stderr.
 from hypothesis import HealthCheck, settings
 
 NOWHERE = "http://127.0.0.1:9"
 
-for name in [name for name in os.environ if name.startswith(("WANDB_", "HF_", "MINARI_", "OFFLINE_RL_", "XDG_"))]:
+INHERITED = ("WANDB_", "HF_", "MINARI_", "OFFLINE_RL_", "XDG_", "SLURM_", "SBATCH_")
+for name in [name for name in os.environ if name.startswith(INHERITED)]:
     del os.environ[name]
 os.environ.update(
     HF_ENDPOINT=NOWHERE,
@@ -62,3 +65,33 @@ def wandb_server(monkeypatch):
         monkeypatch.setenv("WANDB_BASE_URL", server.url)
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
         yield server
+
+
+def require(available, what):
+    """CI sets the variable, so that a missing program fails there instead of skipping."""
+    if not available:
+        (pytest.fail if os.environ.get("REQUIRE_ALL_TESTS") else pytest.skip)(f"needs {what}")
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """A real one-node SLURM of this test's own."""
+    from tests.support.slurm import Cluster, obstacle
+
+    require(not obstacle(), obstacle())
+    with Cluster() as running:
+        monkeypatch.setenv("SLURM_CONF", str(running.conf))
+        yield running
+
+
+@pytest.fixture
+def browser():
+    """A page in real Chromium, with the network off."""
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    require(program, "Chromium (Debian: chromium)")
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=program, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+        yield chromium.new_context(offline=True).new_page()
+        chromium.close()

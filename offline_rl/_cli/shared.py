@@ -27,3 +27,10 @@ def show(facts: Any, text: str, as_json: bool) -> None:
 def one_or_many(items: list[Any]) -> Any:
     """One argument gives an object, and several a list."""
     return items[0] if len(items) == 1 else items
+
+
+def aligned(rows: list[list[str]]) -> str:
+    """Plain columns, never wrapped or cut, so that they can be searched and copied."""
+    rows = [[" ".join(cell.splitlines()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -33,8 +33,8 @@ def train(
     from offline_rl._training import jobs
 
     values = parse_overrides(overrides or [], dataset=dataset, steps=steps, seed=seed, wandb=wandb)
-    run, store = jobs.create_run(resolve(algorithm, values, presets=presets or [], config=config), out)
-    jobs.train(run, store)
+    run = jobs.create_run(resolve(algorithm, values, presets=presets or [], config=config), out)
+    jobs.train(run)
     _show_result(run, as_json)
 
 
@@ -51,7 +51,7 @@ def resume(
     from offline_rl._training import jobs
 
     run = Run.open(path)
-    jobs.train(run, settings=jobs.changed_settings(run, parse_overrides(overrides or [], wandb=wandb)))
+    jobs.resume(run, parse_overrides(overrides or [], wandb=wandb))
     _show_result(run, as_json)
 
 
@@ -106,13 +106,3 @@ def settings(
     fields = type(resolved).model_fields
     text = "".join(f"# {fields[key].description}\n{yaml.safe_dump({key: value})}" for key, value in resolved)
     show(resolved.model_dump(), text.rstrip(), as_json)
-
-
-@app.command()
-def sync(path: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")], as_json: Json = False) -> None:
-    """Upload a run's metrics to W&B."""
-    from offline_rl._runs.folder import Run
-    from offline_rl._runs.wandb_sync import sync
-
-    rows, url = sync(Run.open(path))
-    show({"run": str(path), "rows": rows, "url": url}, f"{path}: sent {rows:,} new rows to {url}", as_json)

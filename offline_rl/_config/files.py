@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old content or the new, and reading text as people save it."""
 
 import codecs
+import fcntl
 import hashlib
 import json
 import os
@@ -39,6 +40,16 @@ def sync_folder(folder: Path) -> None:
         pass  # Some network file systems cannot sync a folder.
     finally:
         os.close(descriptor)
+
+
+def is_locked(path: Path) -> bool:
+    """Whether some process holds this `FileLock`. Needs no write access."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def sha256_of(path: Path) -> str:

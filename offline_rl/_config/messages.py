@@ -1,16 +1,20 @@
 """Notes, warnings and progress. All go to stderr, so that stdout holds results alone."""
 
 import contextlib
+import contextvars
 import functools
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 PLAIN_LINE_SECONDS = 15
+_log: contextvars.ContextVar[Path | None] = contextvars.ContextVar("log", default=None)
 
 
 def printable(text: str) -> str:
@@ -22,6 +26,22 @@ def note(text: str) -> None:
     # A closed terminal or pipe must not end a run.
     with contextlib.suppress(OSError):
         print(printable(text), file=sys.stderr, flush=True)
+    if log := _log.get():
+        with contextlib.suppress(OSError), log.open("a") as file:
+            print(printable(text), file=file)
+
+
+@contextlib.contextmanager
+def copied_to(log: Path) -> Iterator[None]:
+    """Append notes to a file too, unless stderr already goes there."""
+    same = False
+    with contextlib.suppress(OSError):
+        same = os.path.samestat(os.fstat(2), log.stat())
+    token = _log.set(None if same else log)
+    try:
+        yield
+    finally:
+        _log.reset(token)
 
 
 def warn(text: str) -> None:

@@ -1,4 +1,4 @@
-"""Where things live."""
+"""Where things live on this machine, and how many cores it offers."""
 
 import os
 from pathlib import Path
@@ -21,6 +21,10 @@ def bundled(name: str) -> Path:
     """A top-level data folder of the project: inside the package when installed, beside it in a checkout."""
     installed = _PACKAGE / "_bundled"
     return (installed if installed.is_dir() else _PACKAGE.parent) / name
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _from_environment(name: str) -> Path | None:

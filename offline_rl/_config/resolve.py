@@ -1,5 +1,6 @@
 """From presets, a config file and `key=value` words to validated settings."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from offline_rl._config.values import validated
 from offline_rl._config.yaml_files import normal_key, read_yaml
 
 COMMAND_LINE = "on the command line"
+_read_bundled = functools.cache(read_yaml)
 
 # What papers and other libraries call our settings, where spelling alone would not find them.
 _OTHER_NAMES = {
@@ -37,8 +39,10 @@ def resolve(
     """Later layers win: the defaults, each preset, the config file, then the overrides."""
     algorithm = known_algorithm(algorithm)
     files = [bundled("configs") / "defaults.yaml", bundled("configs") / f"{algorithm}.yaml"]
-    files += [_preset_path(name) for name in presets] + ([config] if config else [])
-    layers = [(f"in {path}", read_yaml(path)) for path in files] + [(COMMAND_LINE, dict(overrides or {}))]
+    layers = [(f"in {path}", _read_bundled(path)) for path in [*files, *map(_preset_path, presets)]]
+    if config:
+        layers.append((f"in {config}", read_yaml(config)))
+    layers.append((COMMAND_LINE, dict(overrides or {})))
 
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}

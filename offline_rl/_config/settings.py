@@ -133,3 +133,10 @@ OPERATIONAL = (
     "wandb_entity",
     "wandb_group",
 )
+
+
+def as_text(value: object) -> str:
+    """A setting's value as one would type it."""
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else str(value).lower()
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)

@@ -15,7 +15,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from offline_rl._config.errors import OfflineRLError, first_line, too_new
-from offline_rl._config.files import read_json, write_atomically, write_json
+from offline_rl._config.files import is_locked, read_json, write_atomically, write_json
 from offline_rl._config.manifest import Manifest, Record
 from offline_rl._config.resolve import resolve
 from offline_rl._config.settings import Settings
@@ -106,6 +106,15 @@ class Run:
     def attempts(self) -> RowFile:
         return RowFile(self.path / "attempts.jsonl")
 
+    @property
+    def log_path(self) -> Path:
+        return self.path / "train.log"
+
+    @property
+    def cancel_marker(self) -> Path:
+        """While this file exists, the run stops and is not requeued."""
+        return self.path / "cancelled"
+
     def policy_path(self, which: Which) -> Path:
         return self.path / "policies" / f"{which}.safetensors"
 
@@ -121,6 +130,12 @@ class Run:
             return Status.model_validate_json((self.path / "status.json").read_bytes())
         except (OSError, ValueError):
             return Status()
+
+    def is_finished(self) -> bool:
+        return self.status().state == "finished"
+
+    def is_training(self) -> bool:
+        return is_locked(self.path / ".lock")
 
     def set_status(self, **changes: object) -> None:
         write_json(self.path / "status.json", self.status().model_dump() | changes | {"updated": time.time()})
@@ -146,15 +161,17 @@ def is_run(path: Path) -> bool:
 def require_unused(path: Path) -> None:
     if is_run(path):
         raise OfflineRLError(f"{path} already holds a run. Go on with `offline-rl resume`, or choose another --out.")
-    if path.exists() and (not path.is_dir() or _has_content(path)):
+    if not is_unused(path):
         raise OfflineRLError(f"{path} exists and is not an empty folder. Choose another --out.")
 
 
-def _has_content(folder: Path) -> bool:
+def is_unused(folder: Path) -> bool:
+    if not folder.is_dir():
+        return not folder.exists()
     names = {entry.name for entry in folder.iterdir()}
-    if ".lock" in names:  # A creation that was killed before it wrote the record.
+    if ".lock" in names and RECORD_NAME not in names:  # A creation that was killed before it wrote the record.
         names = {name for name in names - {".lock", "config.yaml"} if not name.endswith(".partial")}
-    return bool(names)
+    return not names
 
 
 def short_name(dataset_id: str) -> str:

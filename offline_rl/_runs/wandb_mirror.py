@@ -9,6 +9,7 @@ import os
 import select
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ from offline_rl._runs.folder import Run
 CONTACT_SECONDS = 3
 FINISH_SECONDS = 5
 PATIENCE_SECONDS = 12
+_QUIET: dict[str, Any] = {"silent": True, "console": "off", "x_disable_stats": True, "x_disable_meta": True}
 
 
 @contextlib.contextmanager
@@ -51,34 +53,52 @@ def _how_to_sync(run: Run) -> str:
     return f"To upload the metrics later, run `offline-rl sync {shlex.quote(str(run.path))}`."
 
 
+def _client_settings() -> Any:
+    """W&B's settings as the user's environment and files give them."""
+    import wandb
+
+    return wandb.setup(wandb.Settings(**_QUIET)).settings
+
+
+def end_service() -> None:
+    """End W&B's service process, which keeps a run's ID taken even after a failed start."""
+    import wandb
+
+    wandb.teardown(exit_code=1)
+
+
+def has_key() -> bool:
+    import requests
+
+    client = _client_settings()
+    return bool(client.api_key or client.identity_token_file or requests.utils.get_netrc_auth(client.base_url))
+
+
+def obstacle() -> str | None:
+    """Why W&B's server cannot be used now. Asking first takes seconds; its client would retry for minutes."""
+    import requests
+
+    if not has_key():
+        return "there is no API key (`wandb login` stores one)"
+    url = _client_settings().base_url
+    try:
+        status = requests.head(url, timeout=CONTACT_SECONDS).status_code
+    except requests.RequestException:
+        return f"{url} cannot be reached"
+    return f"{url} answers {status}" if status in (429, 500, 502, 503, 504) else None
+
+
 class Mirror:
     def __init__(self, run: Run) -> None:
-        import wandb
-
         self.run, self.folder = run, run.path.absolute() / "wandb"
         self.folder.mkdir(exist_ok=True)
         self._state = self.folder / "mirror.json"
-        self._quiet = {"silent": True, "console": "off", "x_disable_stats": True, "x_disable_meta": True}
-        self.defaults = wandb.setup(wandb.Settings(**self._quiet)).settings  # type: ignore[arg-type]
         self.remote: Any = None
         self.online = False
         self.sent = self.uploaded = 0
 
     def locked(self) -> FileLock:
         return FileLock(self.folder / ".lock")
-
-    def obstacle(self) -> str | None:
-        """Why W&B's server cannot be used now. Asking first takes seconds; its client would retry for minutes."""
-        import requests
-
-        url = self.defaults.base_url
-        if not (self.defaults.api_key or self.defaults.identity_token_file or requests.utils.get_netrc_auth(url)):
-            return "there is no API key (`wandb login` stores one)"
-        try:
-            status = requests.head(url, timeout=CONTACT_SECONDS).status_code
-        except requests.RequestException:
-            return f"{url} cannot be reached"
-        return f"{url} answers {status}" if status in (429, 500, 502, 503, 504) else None
 
     def start(self, online: bool, finish_seconds: float = FINISH_SECONDS) -> None:
         import wandb
@@ -99,7 +119,7 @@ class Mirror:
             mode="online" if online else "offline",
             resume="allow",
             reinit="create_new",
-            settings=wandb.Settings(**self._quiet, disable_git=True, init_timeout=5, finish_timeout=finish_seconds),  # type: ignore[arg-type]
+            settings=wandb.Settings(**_QUIET, disable_git=True, init_timeout=5, finish_timeout=finish_seconds),
         )
         self.remote.define_metric("*", step_metric="step")
         self.online = online
@@ -119,12 +139,6 @@ class Mirror:
     def finish(self) -> None:
         self.remote.finish(exit_code=int(self.run.status().state == "failed"))
 
-    def reset(self) -> None:
-        """End W&B's service process, which keeps a run's ID taken even after a failed start."""
-        import wandb
-
-        wandb.teardown(exit_code=1)
-
     def _rows_uploaded(self) -> int:
         state = read_json(self._state, "Delete it.") if self._state.exists() else {}
         synced_by_hand = any(self.folder.glob("offline-run-*/*.wandb.synced"))
@@ -138,21 +152,21 @@ class Mirror:
 
 
 def _follow(run: Run, tell: Callable[[str], None]) -> None:
-    mirror = Mirror(run)
-    if mirror.defaults.mode == "disabled":
+    mirror, mode = Mirror(run), _client_settings().mode
+    if mode == "disabled":
         return
     with mirror.locked():
-        asked_offline = mirror.defaults.mode in ("offline", "dryrun")
-        obstacle = None if asked_offline else mirror.obstacle()
-        if not (asked_offline or obstacle):
+        asked_offline = mode in ("offline", "dryrun")
+        reason = None if asked_offline else obstacle()
+        if not (asked_offline or reason):
             try:
                 mirror.start(online=True)
                 tell(f"W&B: {mirror.remote.url}")
             except Exception as error:
-                obstacle = f"it did not start ({first_line(error)})"
-                mirror.reset()
-        if asked_offline or obstacle:
-            start = f"warning: W&B is offline because {obstacle}." if obstacle else "W&B is offline."
+                reason = f"it did not start ({first_line(error)})"
+                end_service()
+        if asked_offline or reason:
+            start = f"warning: W&B is offline because {reason}." if reason else "W&B is offline."
             tell(f"{start} {_how_to_sync(run)}")
             mirror.start(online=False)
         seen, ended = -1, False
@@ -165,6 +179,9 @@ def _follow(run: Run, tell: Callable[[str], None]) -> None:
 
 
 def _main(path: Path) -> None:
+    # SLURM signals every process of a job. This one still has the last rows to send.
+    for number in (signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
     run = Run.open(path)
     # wandb's own chatter and tracebacks go to a file; only our lines reach the user.
     terminal = os.fdopen(os.dup(2), "w", buffering=1)

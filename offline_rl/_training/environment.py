@@ -43,6 +43,14 @@ def make_environment(dataset: Manifest) -> gym.Env:
     return environment
 
 
+def why_no_environment(dataset: Manifest) -> str | None:
+    try:
+        make_environment(dataset).close()
+    except NoEnvironment as error:
+        return str(error)
+    return None
+
+
 def _require_registered(name: str, entry_point: str) -> None:
     """The dataset's entry point only picks one of the known simulators. What runs is the registered one."""
     package = entry_point.partition(":")[0].partition(".")[0]

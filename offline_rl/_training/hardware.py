@@ -2,12 +2,12 @@
 
 import contextlib
 import ctypes
-import os
 from collections.abc import Iterator
 
 import torch
 
 from offline_rl._config.errors import OfflineRLError
+from offline_rl._config.paths import usable_cores
 
 MOST_DEFAULT_THREADS = 8
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -24,9 +24,8 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose_threads(wanted: int | None) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(wanted or min(torch.get_num_threads(), MOST_DEFAULT_THREADS), cores)
+def choose_threads(wanted: int | None, most: int | None = None) -> int:
+    return min(wanted or min(torch.get_num_threads(), MOST_DEFAULT_THREADS), most or usable_cores())
 
 
 def fits_on(device: torch.device, size: int) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import os
 import platform
 import shlex
 import time
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from offline_rl._config.errors import OfflineRLError, first_line
 from offline_rl._config.manifest import Manifest
-from offline_rl._config.messages import note, warn
+from offline_rl._config.messages import copied_to, note, warn
 from offline_rl._config.resolve import resolve
 from offline_rl._config.settings import OPERATIONAL, Settings
 from offline_rl._config.spaces import describe
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 LIBRARIES = ("offline-rl", "torch", "tensordict", "torchrl", "minari", "gymnasium", "mujoco", "numpy", "wandb")
 
 
-def create_run(settings: Settings, out: Path | None) -> tuple[Run, Store]:
+def create_run(settings: Settings, out: Path | None) -> Run:
     if out:
         require_unused(out)
     if settings.device.startswith("cuda"):
@@ -36,7 +37,7 @@ def create_run(settings: Settings, out: Path | None) -> tuple[Run, Store]:
         choose_device(settings.device)
     store = fetch(settings.dataset)
     require_trainable(store.manifest)
-    return Run.create(out or new_run_path(settings), settings, store.manifest), store
+    return Run.create(out or new_run_path(settings), settings, store.manifest)
 
 
 def require_trainable(dataset: Manifest) -> None:
@@ -65,7 +66,14 @@ def store_of(run: Run) -> Store:
     return store
 
 
-def changed_settings(run: Run, overrides: Mapping[str, Any]) -> Settings:
+def resume(run: Run, overrides: Mapping[str, Any]) -> None:
+    settings = _changed_settings(run, overrides)
+    if not run.is_training():
+        run.cancel_marker.unlink(missing_ok=True)
+    train(run, settings)
+
+
+def _changed_settings(run: Run, overrides: Mapping[str, Any]) -> Settings:
     settings = resolve(run.record.algorithm, overrides, config=run.path / "config.yaml")
     for key, value in settings:
         if value != getattr(run.settings, key) and key not in OPERATIONAL:
@@ -75,15 +83,15 @@ def changed_settings(run: Run, overrides: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def train(run: Run, store: Store | None = None, settings: Settings | None = None, lock_wait: float = 1) -> None:
-    """Take a run from wherever it is to its last step. Raises `Stopped` if a signal asks it to stop first."""
-    with stop_requests() as stop, run.locked(lock_wait), contextlib.ExitStack() as resources:
-        if run.status().state == "finished":
+def train(run: Run, settings: Settings | None = None, lock_wait: float = 1, most_threads: int | None = None) -> None:
+    """Take a run from wherever it is to its last step. Raises `Stopped` if asked to stop first."""
+    with run.locked(lock_wait), stop_requests(run.cancel_marker) as stop, contextlib.ExitStack() as resources:
+        if run.is_finished():
             note(f"{run.path} is already finished.")
             return
-        store = store or store_of(run)
+        resources.enter_context(copied_to(run.log_path))
         try:
-            _attempt(run, store, settings or run.settings, stop, resources)
+            _attempt(run, settings or run.settings, most_threads, stop, resources)
         except Stopped as stopped:
             run.set_status(state="stopped", reason=stopped.cause.name)
             note(
@@ -99,7 +107,12 @@ def train(run: Run, store: Store | None = None, settings: Settings | None = None
         run.set_status(state="finished", reason=None)
 
 
-def _attempt(run: Run, store: Store, settings: Settings, stop: StopRequest, resources: contextlib.ExitStack) -> None:
+def _attempt(
+    run: Run, settings: Settings, most_threads: int | None, stop: StopRequest, resources: contextlib.ExitStack
+) -> None:
+    store = store_of(run)
+    stop.check()
+
     from offline_rl._training.hardware import choose_device, choose_threads, tuned
     from offline_rl._training.learner import Learner
     from offline_rl._training.loop import Loop
@@ -109,7 +122,7 @@ def _attempt(run: Run, store: Store, settings: Settings, stop: StopRequest, reso
         run.save_settings(settings)
     attempts = run.attempts.read()
     # The order of a sum depends on the thread count, so a resumed run keeps it where it can.
-    threads = choose_threads(settings.threads or (attempts[-1]["threads"] if attempts else None))
+    threads = choose_threads(settings.threads or (attempts[-1]["threads"] if attempts else None), most_threads)
     resources.enter_context(tuned(device, threads))
     evaluator = _evaluator(run, resources)
     learner = Learner(settings, store, device)
@@ -119,7 +132,13 @@ def _attempt(run: Run, store: Store, settings: Settings, stop: StopRequest, reso
     if changed := [key for key in setup if attempts and attempts[-1][key] != setup[key]]:
         warn(f"The {' and '.join(changed)} changed, so the run will not match an uninterrupted one bit for bit.")
     scale = learner.data.reward_scale
-    facts = {"step": learner.step, "time": time.time(), "host": platform.node(), "reward_scale": scale}
+    facts = {
+        "step": learner.step,
+        "time": time.time(),
+        "host": platform.node(),
+        "pid": os.getpid(),
+        "reward_scale": scale,
+    }
     run.attempts.replace([*attempts, facts | setup])
     run.set_status(state="running", step=learner.step, reason=None)
     dataset = run.record.dataset

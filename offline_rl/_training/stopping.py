@@ -3,7 +3,9 @@
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Iterator
+from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
 
@@ -17,16 +19,23 @@ class Stopped(BaseException):
 
 
 class StopRequest:
-    cause: signal.Signals | None = None
+    def __init__(self, marker: Path | None = None) -> None:
+        """`marker` is a file whose appearance counts as SIGTERM."""
+        self.cause: signal.Signals | None = None
+        self._marker, self._next_look = marker, 0.0
 
     def check(self) -> None:
+        if self._marker and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + 1
+            if self._marker.exists():
+                self.cause = signal.SIGTERM
         if self.cause:
             raise Stopped(self.cause)
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[StopRequest]:
-    request = StopRequest()
+def stop_requests(marker: Path | None = None) -> Iterator[StopRequest]:
+    request = StopRequest(marker)
 
     def handle(number: int, _frame: object) -> None:
         if number == request.cause == signal.SIGINT:

@@ -75,9 +75,9 @@ def run(*arguments, **options):
         return ended(process)
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=120, every=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(every)
     return value

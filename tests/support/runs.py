@@ -1,3 +1,5 @@
+from pathlib import Path
+
 from offline_rl._nets.tensor_files import load_tensors
 from offline_rl._runs.folder import Run
 
@@ -11,3 +13,21 @@ def outcome(path):
 
 def rows_in(path):
     return (path / "metrics.jsonl").read_bytes().count(b"\n") if (path / "metrics.jsonl").exists() else 0
+
+
+SLOWING = """
+import sys, time
+if "offline_rl._launch.worker" in sys.orig_argv:
+    def monotonic(real=time.monotonic):
+        if sys._getframe(1).f_code.co_name == "advance":
+            time.sleep(0.1)
+        return real()
+    time.monotonic = monotonic
+"""
+
+
+def slowing_folder():
+    """On PYTHONPATH, it holds a sweep's workers to ten updates a second."""
+    (folder := Path("slowing").absolute()).mkdir(exist_ok=True)
+    (folder / "sitecustomize.py").write_text(SLOWING)
+    return folder

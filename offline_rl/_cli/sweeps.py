@@ -1,0 +1,163 @@
+"""Commands for sweeps."""
+
+import collections
+import shlex
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from offline_rl._cli.shared import Config, Json, Presets, Steps, Wandb, aligned, show
+from offline_rl._config.errors import OfflineRLError
+from offline_rl._config.messages import duration, printable
+
+if TYPE_CHECKING:
+    from offline_rl._launch.sweep import Planned
+
+app = typer.Typer()
+
+Target = Annotated[Path, typer.Argument(metavar="PATH", help="A sweep's folder or a run's.")]
+
+
+@app.command()
+def submit(
+    words: Annotated[list[str], typer.Argument(metavar="ALGO... [KEY=V1,V2]...", help="Algorithms, then settings.")],
+    datasets: Annotated[list[str] | None, typer.Option("--dataset", metavar="ID", help="Repeatable.")] = None,
+    seeds: Annotated[str | None, typer.Option(metavar="LIST", help="Such as 0-4 or 1,3,10-12.")] = None,
+    steps: Steps = None,
+    cluster: Annotated[str | None, typer.Option(metavar="PROFILE", help="default, gpu, or a YAML file.")] = None,
+    local: Annotated[bool, typer.Option("--local", help="Run on this machine, without SLURM.")] = False,
+    parallel: Annotated[
+        int | None, typer.Option(min=1, help="With --local, runs at once. [default: one a core]")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the grid and the batch script only.")] = False,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="[default: under ./runs, named by the grid]")] = None,
+    presets: Presets = None,
+    config: Config = None,
+    wandb: Wandb = None,
+    as_json: Json = False,
+) -> None:
+    """Run a grid of algorithms, datasets, settings and seeds, as a SLURM array or here."""
+    from offline_rl._config.resolve import parse_overrides
+    from offline_rl._launch import grid, sweep
+    from offline_rl._launch.profile import load_profile
+
+    if not (algorithms := [word for word in words if "=" not in word]):
+        raise OfflineRLError("No algorithm is named. Write, for example, `offline-rl submit cql iql --seeds 0-4`.")
+    if parallel and not local:
+        raise OfflineRLError("--parallel goes with --local. On SLURM, set `throttle` in the cluster profile.")
+    flags = {"dataset": datasets and ",".join(datasets), "seed": seeds, "steps": steps, "wandb": wandb}
+    overrides = parse_overrides([word for word in words if "=" in word], **flags)
+    points, profile = grid.expand(algorithms, overrides, presets or [], config), load_profile(cluster)
+    folder = out or grid.default_folder(points)
+    where = shlex.quote(str(folder))
+
+    if dry_run:
+        planned = sweep.plan(points, folder)
+        count = sum(entry.to_start for entry in planned)
+        script = sweep.job_array(folder, profile, count).script() if count and not local else ""
+        text = f"{aligned([[p.path.name, p.state] for p in planned])}\n{_tally(planned, 'Would start')} in {folder}"
+        show(_facts(folder, planned) | {"script": script}, f"{text}\n\n{script}".rstrip(), as_json)
+    elif local:
+        planned = sweep.run_locally(points, folder, parallel)
+        _require_none_failed(planned, where)
+        text = f"{_tally(planned, 'Ran')} in {folder}\nSee the results with `offline-rl report {where}`."
+        show(_facts(folder, planned), text, as_json)
+    else:
+        planned, jobs = sweep.submit(points, folder, profile)
+        array = f", as job array {jobs[0].partition('_')[0]}," if jobs else ""
+        text = f"{_tally(planned, 'Submitted')}{array} in {folder}\nWatch them with `offline-rl status {where}`."
+        show(_facts(folder, planned) | {"job_ids": jobs}, text, as_json)
+
+
+def _facts(folder: Path, planned: "list[Planned]") -> dict:
+    runs = [{"run": str(entry.path), "found": entry.state, "start": entry.to_start} for entry in planned]
+    return {"sweep": str(folder), "runs": runs}
+
+
+def _tally(planned: "list[Planned]", verb: str) -> str:
+    left = collections.Counter(entry.state for entry in planned if not entry.to_start)
+    others = ", ".join(f"{count} already {state}" for state, count in left.items())
+    return f"{verb} {len(planned) - left.total()} of {len(planned)} runs{f' ({others})' if others else ''}"
+
+
+def _require_none_failed(planned: "list[Planned]", where: str) -> None:
+    from offline_rl._runs.folder import Run
+
+    if failed := sum(Run.open(entry.path).status().state == "failed" for entry in planned):
+        raise OfflineRLError(f"{failed} of {len(planned)} runs failed. `offline-rl status {where}` gives the reasons.")
+
+
+@app.command()
+def status(path: Target = Path("runs"), as_json: Json = False) -> None:
+    """Show each run's state, step, ETA and latest score, and why any failed."""
+    from offline_rl._launch.states import states_of
+    from offline_rl._runs.discovery import find_runs
+
+    facts = [state.facts() for state in states_of(find_runs([path]))]
+    rows = [["RUN", "STATE", "UPDATES", "ETA", "RETURN", "JOB", "REASON"]]
+    for fact in facts:
+        run, eta, score = Path(fact["run"]), fact["eta_seconds"], fact["latest_return"]
+        rows.append([
+            str(run if run == path else run.relative_to(path)),
+            fact["state"],
+            f"{fact['step']:,}/{fact['steps']:,}",
+            "" if eta is None else duration(eta),
+            "" if score is None else f"{score:,.1f}",
+            fact["job_id"] or "",
+            fact["reason"] or "",
+        ])  # fmt: skip
+    counts = collections.Counter(fact["state"] for fact in facts)
+    show(facts, f"{aligned(rows)}\n{', '.join(f'{count} {state}' for state, count in counts.items())}", as_json)
+
+
+@app.command()
+def logs(
+    path: Target,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=1, help="Lines from the end of each log.")] = 20,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the runs end.")] = False,
+) -> None:
+    """Print the end of each run's log, and of its SLURM job's."""
+    from offline_rl._launch.states import states_of, tail
+    from offline_rl._launch.tickets import ticket_of
+    from offline_rl._runs.discovery import find_runs
+
+    runs = find_runs([path])
+    job_logs = [ticket.job_log(run) for run in runs if (ticket := ticket_of(run)) and ticket.job_id]
+    files = list(dict.fromkeys([*job_logs, *(run.log_path for run in runs)]))
+    read = {file: file.stat().st_size for file in files if file.exists()}
+    sections = [f"==> {file} <==\n" + "\n".join(tail(file, lines)) for file in read]
+    print(printable("\n\n".join(sections)) or "Nothing is logged yet.", flush=True)
+    while follow:
+        time.sleep(2)
+        # The queue is asked only when no run is training here and now, to spare SLURM's controller.
+        follow = any(run.is_training() for run in runs) or any(state.active for state in states_of(runs))
+        for file in filter(Path.exists, files):
+            with file.open("rb") as log:
+                log.seek(read.get(file, 0))
+                for line in log.read().decode(errors="replace").splitlines():
+                    print(printable(f"{file.parent.name}: {line}"), flush=True)
+                read[file] = log.tell()
+
+
+@app.command()
+def cancel(path: Target, as_json: Json = False) -> None:
+    """Stop runs, keeping their checkpoints."""
+    from offline_rl._launch.cancel import cancel
+    from offline_rl._runs.discovery import find_runs
+
+    runs = cancel(find_runs([path]))
+    text = f"Cancelled {len(runs)} runs; `submit` or `resume` takes them up again." if runs else "Nothing is running."
+    show({"cancelled": [str(run.path) for run in runs]}, text, as_json)
+
+
+@app.command()
+def sync(path: Target, as_json: Json = False) -> None:
+    """Upload to W&B the metrics that it does not have yet."""
+    from offline_rl._runs.discovery import find_runs
+    from offline_rl._runs.wandb_sync import sync
+
+    results = sync(find_runs([path]))
+    lines = [f"{r['run']}: " + (r["skipped"] or f"sent {r['rows']:,} new rows to {r['url']}") for r in results]
+    show(results, "\n".join(lines), as_json)

@@ -1,0 +1,95 @@
+"""What runs inside a SLURM job: train its runs, and requeue when time runs out or the job is pre-empted."""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import submitit
+
+from offline_rl._config.errors import OfflineRLError, first_line
+from offline_rl._config.messages import note, warn
+from offline_rl._config.paths import usable_cores
+from offline_rl._data.fetch import fetch
+from offline_rl._data.store import Store
+from offline_rl._data.writer import changed_columns
+from offline_rl._launch import scheduler
+from offline_rl._launch.cancel import is_wanted
+from offline_rl._launch.supervisor import supervise
+from offline_rl._launch.tickets import ticket_of
+from offline_rl._runs.folder import Run
+from offline_rl._training.stopping import stop_requests
+
+MOST_STALLS = 3
+
+
+def run_job(paths: list[str], home: str, stage_to: str | None) -> None:
+    """Queued jobs call this by name, so its arguments stay as they are. All else is read from the run folders."""
+    # These replace submitit's handlers, which ignore SIGTERM and would save in the middle of an update.
+    with stop_requests() as stop:
+        os.environ["OFFLINE_RL_HOME"] = home
+        if not any(os.environ.get(name) for name in ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE")):
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        cpus = min(
+            int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1), usable_cores()
+        )
+        runs = [Run.open(Path(path)) for path in paths]
+        steps_before = [run.status().step for run in runs]
+        with _staged(runs, stage_to) as variables:
+            supervise(runs, parallel=len(runs), cpus=cpus, stop=stop, variables=variables)
+
+        if stop.cause == signal.SIGUSR2:
+            for run, before in zip(runs, steps_before, strict=True):
+                _count_stall(run, stalled=run.status().step <= before)
+        # Returning would tell submitit that the job is done, and SLURM that it need not run again.
+        if stop.cause and any(map(is_wanted, runs)):
+            _requeue_unless_cancelled()
+            sys.exit(128 + stop.cause)
+        if any(run.status().state == "failed" for run in runs):
+            sys.exit(1)
+
+
+def _count_stall(run: Run, stalled: bool) -> None:
+    if not (is_wanted(run) and (ticket := ticket_of(run))):
+        return
+    stalls = ticket.stalls + 1 if stalled else 0
+    ticket.model_copy(update={"stalls": stalls}).save(run)
+    if stalls >= MOST_STALLS:
+        reason = f"the time limit came {stalls} times in a row before any update. Raise `time` in the cluster profile."
+        run.set_status(state="failed", reason=reason)
+
+
+def _requeue_unless_cancelled() -> None:
+    """Pre-emption and `scancel` send the same signal. Only a pre-empted job still shows as running."""
+    job_id = submitit.JobEnvironment().job_id
+    try:
+        if any(entry.state == "RUNNING" for entry in scheduler.queue("--jobs", job_id).values()):
+            note(f"Requeueing job {job_id}.")
+            scheduler.command("scontrol", "requeue", job_id)
+    except OfflineRLError as error:
+        warn(f"Could not requeue: {error} Submit the sweep again to go on.")
+
+
+@contextlib.contextmanager
+def _staged(runs: Sequence[Run], stage_to: str | None) -> Iterator[dict[str, str]]:
+    """Yield the variables that point workers at a node-local copy of their stores; none if it cannot be made."""
+    with contextlib.ExitStack() as cleanup:
+        variables = {}
+        if stage_to:
+            try:
+                local = cleanup.enter_context(
+                    tempfile.TemporaryDirectory("", "offline-rl-", os.path.expandvars(stage_to))
+                )
+                for dataset_id in {run.record.dataset.dataset_id for run in runs}:
+                    shared = fetch(dataset_id).path
+                    if changed_columns(Store.open(shutil.copytree(shared, Path(local, "stores", shared.name)))):
+                        raise OfflineRLError("the copy does not match its checksums")
+                note(f"Staged the data in {local}")
+                variables = {"OFFLINE_RL_HOME": local}
+            except (OSError, OfflineRLError) as error:
+                warn(f"Cannot stage the data in {stage_to} ({first_line(error)}); reading the shared store instead.")
+        yield variables

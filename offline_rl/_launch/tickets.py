@@ -1,0 +1,37 @@
+"""Which job a run was last handed to."""
+
+import re
+from pathlib import Path
+
+from offline_rl._config.files import write_json
+from offline_rl._config.manifest import Record
+from offline_rl._runs.folder import Run
+
+JOBS_FOLDER = "jobs"
+
+
+class Ticket(Record):
+    name: str
+    """Unique to one submission. SLURM reuses IDs, so a job is ours only if its name matches too."""
+    job_id: str | None = None
+    """None for a sweep on this machine."""
+    stalls: int = 0
+    """Stretches in a row that reached the time limit without an update."""
+
+    def save(self, run: Run) -> None:
+        write_json(run.path / "job.json", self.model_dump())
+
+    def job_log(self, run: Run) -> Path:
+        return run.path.absolute().parent / JOBS_FOLDER / f"{self.job_id}_0_log.out"
+
+    def lock_path(self, sweep: Path) -> Path:
+        """Held by the process that works through a local sweep."""
+        return sweep / JOBS_FOLDER / f"{self.name}.lock"
+
+
+def ticket_of(run: Run) -> Ticket | None:
+    try:
+        ticket = Ticket.model_validate_json((run.path / "job.json").read_bytes())
+    except (OSError, ValueError):
+        return None
+    return ticket if re.fullmatch(r"[0-9]+_[0-9]+", ticket.job_id or "0_0") else None

@@ -1,0 +1,29 @@
+"""One run of a sweep, in a process of its own."""
+
+import sys
+from pathlib import Path
+
+from offline_rl._config.errors import OfflineRLError
+from offline_rl._config.messages import note
+from offline_rl._runs.folder import Run, RunBusy
+from offline_rl._training import jobs
+from offline_rl._training.stopping import Stopped
+
+BUSY = 75
+# A network file system takes this long to free the lock of a node that died.
+LOCK_SECONDS = 120
+
+
+def main(path: Path, threads: int) -> int:
+    try:
+        jobs.train(Run.open(path), lock_wait=LOCK_SECONDS, most_threads=threads)
+    except Stopped as stopped:
+        return 128 + stopped.cause
+    except OfflineRLError as error:
+        note(f"error: {error}")
+        return BUSY if isinstance(error, RunBusy) else 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), int(sys.argv[2])))

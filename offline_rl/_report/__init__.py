@@ -1,0 +1,1 @@
+"""Reports. They read run folders and nothing else."""
