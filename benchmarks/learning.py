@@ -20,7 +20,15 @@ RECORDINGS = {MEDIUM: "medium", MIXED: "weak strong"}
 
 # Each row of a study is a dataset, and what follows `offline-rl train`.
 STUDIES = {
-    "hopper": [],
+    "hopper": [
+        (MEDIUM, "iql --preset quick"),
+        (MIXED, "iql --preset quick target_update_rate=0.05 expectile=0.9 inverse_temperature=0.5"),
+        (MEDIUM, "cql --preset quick penalty=sampled"),
+        (MIXED, "cql --preset quick penalty=sampled"),
+        (MEDIUM, "cql --preset quick penalty=exact"),
+        (MIXED, "cql --preset quick penalty=exact"),
+        (MEDIUM, "iql --preset quick inverse_temperature=3"),
+    ],
 }
 
 
@@ -45,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("study", choices=STUDIES)
     parser.add_argument("--folder", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="the settings were chosen on seed 0")
     parser.add_argument("--parallel", type=int, default=os.cpu_count())
     args = parser.parse_args()
     folder, rows = args.folder.absolute(), STUDIES[args.study]
@@ -58,7 +66,7 @@ def main() -> None:
 
     print("| Dataset | Its mean return | Arguments | Last policy, mean | Each seed |\n" + "|---" * 5 + "|")
     with ThreadPoolExecutor(args.parallel) as pool:
-        pending = [[pool.submit(final_score, folder, *row, seed) for seed in range(args.seeds)] for row in rows]
+        pending = [[pool.submit(final_score, folder, *row, seed) for seed in args.seeds] for row in rows]
         for (dataset, arguments), futures in zip(rows, pending, strict=True):
             returns = [future.result()["mean_return"] for future in futures]
             data, each = futures[0].result()["dataset_mean_return"], ", ".join(f"{value:.0f}" for value in returns)

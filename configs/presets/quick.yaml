@@ -1,9 +1,14 @@
-# A few minutes on a laptop's CPU.
+# A minute or two on a laptop's CPU, for a first look. Tuned on recorded Hopper data: see docs/benchmarks.md.
 steps: 6000
 log_every: 250
-eval_every: 1000
+eval_every: 500
 cql:
+  hidden_width: 128
   actor_layers: 2
   critic_layers: 2
-  actor_learning_rate: 3e-4
-  conservative_weight: 5
+  actor_learning_rate: 1e-3
+  critic_learning_rate: 1e-3
+  cosine_schedule: true
+  initial_entropy_weight: 3
+iql:
+  inverse_temperature: 1
