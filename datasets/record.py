@@ -19,8 +19,9 @@ import minari
 import numpy as np
 from minari.data_collector import EpisodeBuffer
 
+from offline_rl._config.dataset_ids import RESERVED_GROUPS
+
 POLICIES = Path(__file__).parent / "policies"
-OFFICIAL_GROUPS = ("mujoco", "d4rl", "minigrid", "atari", "metaworld", "webagents")
 
 
 def sample_action(weights: dict[str, np.ndarray], observation: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -76,7 +77,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=100_000, help="the first episode's reset seed")
     parser.add_argument("--compact", action="store_true", help="store float32")
     args = parser.parse_args()
-    if args.dataset_id.partition("/")[0].lower() in OFFICIAL_GROUPS:
+    if args.dataset_id.partition("/")[0] in set(RESERVED_GROUPS) - {"builtin"}:
         parser.error("a recorded dataset must not take an official ID; start it with local/")
 
     environment, episodes = gym.make("Hopper-v5"), []

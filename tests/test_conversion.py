@@ -20,12 +20,16 @@ from tests.support.datasets import ID, box, edit_metadata, episode, stores, writ
 NUMBERS = itertools.count()
 
 
+def stored(values):
+    return values.astype(np.float32 if values.dtype.kind == "f" else np.int64)
+
+
 def assert_equals_minari(dataset_id):
     episodes = list(minari.load_dataset(dataset_id).iterate_episodes())
     steps = offline_rl.load(dataset_id)[:]
     expected = {
-        "observation": [e.observations[:-1].astype(np.float32) for e in episodes],
-        ("next", "observation"): [e.observations[1:].astype(np.float32) for e in episodes],
+        "observation": [stored(e.observations[:-1]) for e in episodes],
+        ("next", "observation"): [stored(e.observations[1:]) for e in episodes],
         "action": [e.actions.astype(np.float32) for e in episodes],
         ("next", "reward"): [e.rewards.astype(np.float32)[:, None] for e in episodes],
         ("next", "terminated"): [e.terminations[:, None] for e in episodes],
@@ -150,7 +154,7 @@ def test_entry_point_in_metadata_never_runs(cli, tmp_path):
     edit_metadata(folder, env_spec=json.dumps(spec))
     assert "not a registered" in cli("train", "iql", "--dataset", ID, "steps=1").ok().err
     edit_metadata(folder, observation_space=None)
-    cli("fetch", ID, "--force").refused("no observation_space")
+    cli("fetch", ID, "--force").refused("no observation_space", "OFFLINE_RL_ALLOW_CODE=os")
     assert not marker.exists()
 
 

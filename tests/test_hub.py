@@ -141,3 +141,11 @@ def test_resuming_on_changed_content_is_refused(hub, served, cli):
 
     assert Run.open(Path("run")).record.dataset.fingerprint == first != second
     cli("resume", "run").refused(first[:12], second[:12])
+
+
+def test_remote_list_has_sizes(hub, served):
+    write_minari(dataset_id="other/deep/set-v1", root=hub.root)
+    size = sum(path.stat().st_size for path in served.parent.iterdir())
+
+    assert run("list", "--remote", "test/", "--json").json() == [{"dataset_id": ID, "where": "hub", "bytes": size}]
+    assert "other/deep/set-v1" in run("list", "--remote").ok().out

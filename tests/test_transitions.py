@@ -55,7 +55,7 @@ def test_actions_map_from_their_bounds_to_the_unit_box_and_back():
 
     assert unit.tolist() == [[-1, 0.5, -1, 0], [0, -1, 1, 0], [1, 1, 0, 0]]
     assert data.action_scaler.from_unit(unit).tolist() == actions.clip(space.low, space.high).tolist()
-    assert "outside their bounds" in fetch(ID).manifest.notes[0]
+    assert "outside their bounds in 1 of 3 steps" in " ".join(fetch(ID).manifest.faults)
 
 
 def test_rows_are_drawn_uniformly():

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from offline_rl import __version__
-from offline_rl._cli import datasets, reports, sweeps, training
+from offline_rl._cli import datasets, making, reports, sweeps, training
 from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import note
+from offline_rl._config.messages import note, warn_once_each
 from offline_rl._training.stopping import Stopped
 
 app = typer.Typer(
@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (datasets, training, sweeps, reports):
+for group in (datasets, making, training, sweeps, reports):
     app.add_typer(group.app)
 
 
@@ -45,6 +45,7 @@ def _options(
 
 
 def main() -> None:
+    warn_once_each()
     try:
         app(prog_name="offline-rl")
     except Stopped as stopped:

@@ -5,6 +5,7 @@ import re
 from offline_rl._config.errors import OfflineRLError
 
 EMBEDDED_ID = "builtin/hopper/medium-v0"
+RESERVED_GROUPS = ("builtin", "mujoco", "D4RL", "minigrid", "atari", "metaworld", "webagents")
 MAX_LENGTH = 200
 _PART = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]*[A-Za-z0-9_])?"
 
@@ -25,3 +26,13 @@ def checked_id(text: str) -> str:
 def folder_name(dataset_id: str) -> str:
     """One flat name, so that no dataset's folder lies inside another's."""
     return checked_id(dataset_id).replace("/", "+")
+
+
+def id_of_folder(name: str) -> str:
+    return name.replace("+", "/")
+
+
+def require_own_name(dataset_id: str) -> None:
+    """A user's data under an official ID would pass for the official data in every run and report."""
+    if (group := checked_id(dataset_id).partition("/")[0]) in RESERVED_GROUPS and "/" in dataset_id:
+        raise OfflineRLError(f"IDs that start with {group}/ are kept for published datasets. Choose another name.")

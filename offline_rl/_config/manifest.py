@@ -36,6 +36,10 @@ class Description(Record):
     reference: Reference | None = None
     source: dict[str, Any] = {}
     """Where the data came from: a `kind`, and for files their hashes."""
+    element_names: dict[str, list[str]] = {}
+    """For `observation` and `action`, the log's column behind each element, where there is one each."""
+    notes: tuple[str, ...] = ()
+    """What was assumed or repaired in reading it."""
 
 
 class Spread(Record):
@@ -44,16 +48,24 @@ class Spread(Record):
     min: float
     max: float
 
+    @classmethod
+    def of(cls, values: Any) -> "Spread":
+        return cls(mean=values.mean(), std=values.std(), min=values.min(), max=values.max())
+
 
 class Manifest(Description):
     dataset_id: str
     fingerprint: str
     episodes: int
+    steps: int
+    """As logged. A step whose next observation is unknown counts here, and in the returns, but is no transition."""
     transitions: int
     reward_sum: float
     returns: Spread
-    notes: tuple[str, ...] = ()
+    infos: tuple[tuple[str, ...], ...] = ()
+    faults: tuple[str, ...] = ()
 
     def summary(self) -> dict[str, Any]:
-        facts = {"dataset_id", "episodes", "transitions", "reward_sum", "returns", "fingerprint", "source", "notes"}
-        return self.model_dump(mode="json", include=facts)
+        facts = ("dataset_id", "episodes", "steps", "transitions", "reward_sum", "returns", "fingerprint", "source")
+        values = self.model_dump(mode="json")
+        return {key: values[key] for key in (*facts, "notes", "faults")}

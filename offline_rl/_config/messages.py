@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 PLAIN_LINE_SECONDS = 15
 _log: contextvars.ContextVar[Path | None] = contextvars.ContextVar("log", default=None)
+_warnings: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("warnings", default=None)
 
 
 def printable(text: str) -> str:
@@ -45,7 +46,16 @@ def copied_to(log: Path) -> Iterator[None]:
 
 
 def warn(text: str) -> None:
+    """One command may meet the same fault twice, as when it converts a dataset and then trains on it."""
+    if (said := _warnings.get()) is not None:
+        if text in said:
+            return
+        said.add(text)
     note(f"warning: {text}")
+
+
+def warn_once_each() -> None:
+    _warnings.set(set())
 
 
 def duration(seconds: float) -> str:
@@ -65,6 +75,8 @@ def progress(label: str, total: int, unit: str, start: int = 0) -> Iterator[Repo
     def describe(done: int) -> str:
         rate = max(done - start, 0) / max(time.monotonic() - began, 1e-9)
         eta = duration(max(total - done, 0) / rate) if rate else "unknown"
+        if not total:
+            return f"{done:,} {unit}, {rate:,.0f}/s"
         if unit == "bytes":
             return f"{done / 1e6:.1f}/{total / 1e6:.1f} MB, {rate / 1e6:.1f} MB/s, ETA {eta}"
         return f"{done:,}/{total:,} {unit}, {rate:,.1f}/s, ETA {eta}"
@@ -77,7 +89,7 @@ def progress(label: str, total: int, unit: str, start: int = 0) -> Iterator[Repo
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[detail]}")
     with Progress(*columns, console=_console(), transient=True, auto_refresh=False, redirect_stdout=False) as bar:
-        task = bar.add_task(printable(label), total=total, completed=start, detail="")
+        task = bar.add_task(printable(label), total=total or None, completed=start, detail="")
         yield _at_most_every(0.25, lambda done: bar.update(task, completed=done, detail=describe(done), refresh=True))
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-Kind = Literal["box", "image", "discrete", "multi_discrete", "multi_binary"]
+Kind = Literal["box", "image", "discrete", "multi_discrete", "multi_binary", "text"]
 
 
 class SpaceField(BaseModel):
@@ -21,6 +21,8 @@ class SpaceField(BaseModel):
     low: tuple[float | None, ...] = ()
     """A bound for each element, None where there is none. Discrete kinds give their first and last value."""
     high: tuple[float | None, ...] = ()
+    integer: bool = False
+    """Whether a box holds whole numbers, which float32 would round."""
 
     @property
     def size(self) -> int:
@@ -41,7 +43,9 @@ class SpaceField(BaseModel):
     @property
     def dtype(self) -> str:
         """The type that it is stored as."""
-        return {"box": "float32", "image": "uint8", "multi_binary": "int8"}.get(self.kind, "int64")
+        return {"box": "int64" if self.integer else "float32", "image": "uint8", "multi_binary": "int8"}.get(
+            self.kind, "int64"
+        )
 
     def label(self, root: str) -> str:
         return "/".join([root, *map(str, self.path)])
@@ -53,5 +57,16 @@ class SpaceField(BaseModel):
         return value
 
 
-def describe(fields: Sequence[SpaceField]) -> str:
-    return ", ".join(f"{'/'.join(map(str, f.path))} {f.kind}{list(f.shape)}".strip() for f in fields)
+def numeric(fields: Sequence[SpaceField]) -> list[SpaceField]:
+    """The fields that a network sees."""
+    return [field for field in fields if field.kind != "text"]
+
+
+def describe(fields: Sequence[SpaceField], bounds: bool = False) -> str:
+    def one(field: SpaceField) -> str:
+        text = f"{'/'.join(map(str, field.path))} {field.kind}{list(field.shape) or ''}".strip()
+        lows, highs = ([value for value in side if value is not None] for side in (field.low, field.high))
+        bounded = bounds and lows and len(lows) == len(highs) == len(field.low)
+        return f"{text} from {min(lows):g} to {max(highs):g}" if bounded else text
+
+    return ", ".join(map(one, fields))

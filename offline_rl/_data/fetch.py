@@ -1,75 +1,104 @@
 """From a dataset ID to its store: the store itself, then a Minari folder, then the hub."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 from typing import Any
 
 from offline_rl._config.dataset_ids import EMBEDDED_ID, checked_id
 from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.files import sha256_of
-from offline_rl._config.messages import note
+from offline_rl._config.messages import note, warn
 from offline_rl._config.paths import bundled, minari_home
+from offline_rl._data import d4rl
+from offline_rl._data.catalogue import nearest
 from offline_rl._data.episodes import BadData
 from offline_rl._data.staging import publish, staging
-from offline_rl._data.store import Store, store_path
+from offline_rl._data.store import Store, can_be_fetched, store_path
 
 
-def fetch(dataset_id: str, *, force: bool = False, from_hub: bool = False) -> Store:
+def canonical_id(name: str) -> str:
+    """The name itself, unless it is D4RL's and nothing on this machine goes by it."""
+    if "/" in checked_id(name) or store_path(name).exists() or (minari_home() / name).is_dir():
+        return name
+    if not (found := d4rl.successor(name)):
+        return name
+    warn(found[1])
+    return found[0]
+
+
+def fetch(
+    name: str, *, force: bool = False, from_hub: bool = False, infos: bool = False, drop_invalid: bool = False
+) -> Store:
     """Open the store, making it first if needed. Finding it takes no network, no lock and no write access.
 
     `force` converts again. `from_hub` does too, and passes over the Minari folder.
     """
-    target = store_path(checked_id(dataset_id))
-    reuse = not (force or from_hub)
-    if reuse and target.exists():
-        return Store.open(target)
+    target = store_path(dataset_id := canonical_id(name))
+
+    def reusable() -> Store | None:
+        store = Store.open(target) if target.exists() and not (force or from_hub) else None
+        return store if store and (store.manifest.source.get("infos") or not infos) else None
+
+    if store := reusable():
+        return store
+    if can_be_fetched(target) is False:
+        raise OfflineRLError(
+            f"{dataset_id} is your own data, not fetched. Repeat the command that made it, with --force."
+        )
     with staging(dataset_id) as scratch:
-        if reuse and target.exists():
-            return Store.open(target)
+        conversion = _Conversion(dataset_id, scratch, infos, drop_invalid)
+        if store := reusable():
+            return store
         if dataset_id.startswith("builtin/"):
-            return _from_package(dataset_id, scratch)
+            return conversion.from_package()
         if not from_hub and (minari_home() / dataset_id / "data").is_dir():
-            return _from_minari_folder(dataset_id, scratch)
-        return _from_hub(dataset_id, scratch)
+            return conversion.from_minari_folder()
+        if "/" not in dataset_id:
+            raise OfflineRLError(
+                f"There is no dataset {dataset_id}.{nearest(name, list(d4rl.entries())) or ' Check the ID.'}"
+            )
+        return conversion.from_hub()
 
 
-def _from_package(dataset_id: str, scratch: Path) -> Store:
-    folder = bundled("datasets") / dataset_id
-    if not (folder / "data").is_dir():
-        raise OfflineRLError(f"There is no embedded dataset {dataset_id}. Did you mean {EMBEDDED_ID!r}?")
-    return _convert(dataset_id, folder, {"kind": "embedded"}, scratch, "Install offline-rl again.")
+@dataclasses.dataclass
+class _Conversion:
+    dataset_id: str
+    scratch: Path
+    infos: bool
+    drop_invalid: bool
 
+    def from_package(self) -> Store:
+        folder = bundled("datasets") / self.dataset_id
+        if not (folder / "data").is_dir():
+            raise OfflineRLError(f"There is no embedded dataset {self.dataset_id}. Did you mean {EMBEDDED_ID!r}?")
+        return self._convert(folder, {"kind": "embedded"}, "Install offline-rl again.")
 
-def _from_minari_folder(dataset_id: str, scratch: Path) -> Store:
-    folder = minari_home() / dataset_id
-    note(f"Converting {dataset_id} from {folder}")
-    files = sorted(path for path in (folder / "data").rglob("*") if path.is_file())
-    origin = {"kind": "minari", "files": {path.relative_to(folder).as_posix(): sha256_of(path) for path in files}}
-    fix = f"Replace or repair {folder}, or download it again with `offline-rl fetch {dataset_id} --from-hub`."
-    return _convert(dataset_id, folder, origin, scratch, fix)
+    def from_minari_folder(self) -> Store:
+        from offline_rl._data.minari_source import file_hashes
 
+        folder = minari_home() / self.dataset_id
+        note(f"Converting {self.dataset_id} from {folder}")
+        fix = f"Replace or repair {folder}, or download it again with `offline-rl fetch {self.dataset_id} --from-hub`."
+        return self._convert(folder, {"kind": "minari", "files": file_hashes(folder)}, fix)
 
-def _from_hub(dataset_id: str, scratch: Path) -> Store:
-    from offline_rl._data.hub import download
+    def from_hub(self) -> Store:
+        from offline_rl._data.hub import download
 
-    folder = scratch / "download"
-    origin = download(dataset_id, folder)
-    fix = (
-        f"The download matches the hub's checksums: tell its publisher, then run `offline-rl fetch {dataset_id}` again."
-    )
-    try:
-        store = _convert(dataset_id, folder, origin, scratch, fix)
-    except OfflineRLError:
-        shutil.rmtree(folder)  # After a full disk or an interrupt it stays, to save downloading it again.
-        raise
-    shutil.rmtree(folder)
-    return store
+        folder = self.scratch / "download"
+        origin = download(self.dataset_id, folder)
+        fix = f"The download is as the hub has it: tell its publisher, then run `offline-rl fetch {self.dataset_id}`."
+        try:
+            store = self._convert(folder, origin, fix)
+        except OfflineRLError:
+            shutil.rmtree(folder)  # After a full disk or an interrupt it stays, to save downloading it again.
+            raise
+        shutil.rmtree(folder)
+        return store
 
+    def _convert(self, folder: Path, origin: dict[str, Any], fix: str) -> Store:
+        from offline_rl._data.minari_source import MinariSource
 
-def _convert(dataset_id: str, folder: Path, origin: dict[str, Any], scratch: Path, fix: str) -> Store:
-    from offline_rl._data.minari_source import MinariSource
-
-    try:
-        return publish(dataset_id, MinariSource(folder, origin), scratch)
-    except BadData as fault:
-        raise OfflineRLError(f"Cannot convert {dataset_id}: {fault}. {fix}") from None
+        try:
+            return publish(self.dataset_id, MinariSource(folder, origin, self.infos), self.scratch, self.drop_invalid)
+        except BadData as fault:
+            raise OfflineRLError(f"Cannot convert {self.dataset_id}: {fault}. {fault.fix or fix}") from None

@@ -13,6 +13,8 @@ from offline_rl._config.errors import OfflineRLError, first_line
 from offline_rl._data.episodes import BadData
 
 MAX_READ_BYTES = 2**33
+MAX_ARRAYS = 20_000
+MAX_DEPTH = 16
 
 
 @contextlib.contextmanager
@@ -27,7 +29,7 @@ def opened(path: Path) -> Iterator[h5py.File]:
             yield file
     except BlockingIOError:
         raise OfflineRLError(f"Another process is writing {path}. Try again when it has closed the file.") from None
-    except (OSError, RuntimeError, KeyError) as error:
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
         if sizes := re.search(r"truncated file: eof = (\d+).*stored_eof = (\d+)", str(error)):
             raise BadData(f"{path.name} is cut short: it has {int(sizes[1]):,} of {int(sizes[2]):,} bytes") from None
         raise BadData(f"{path.name} is damaged or is not an HDF5 file ({first_line(error)})") from None
@@ -66,6 +68,21 @@ def read(group: Any, *names: str) -> np.ndarray:
     values = np.empty(shape, dtype)
     array.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
     return values
+
+
+def array_paths(group: Any, depth: int = MAX_DEPTH) -> list[tuple[str, ...]]:
+    """Every array with rows below a group. Links are listed as arrays, so that using one is refused by name."""
+    paths: list[tuple[str, ...]] = []
+    for raw in group:
+        name = raw.decode(errors="replace")
+        item = h5py.h5o.open(group, raw) if group.links.get_info(raw).type == h5py.h5l.TYPE_HARD else None
+        if isinstance(item, h5py.h5g.GroupID) and depth:
+            paths += [(name, *path) for path in array_paths(item, depth - 1)]
+        elif item is None or (isinstance(item, h5py.h5d.DatasetID) and item.shape):
+            paths.append((name,))
+        if len(paths) > MAX_ARRAYS or (isinstance(item, h5py.h5g.GroupID) and not depth):
+            raise BadData(f"{_name_of(group)} is over the limit of {MAX_ARRAYS:,} arrays or {MAX_DEPTH} levels")
+    return paths
 
 
 def numbered(group: h5py.Group, prefix: str) -> list[str]:

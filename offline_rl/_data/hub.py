@@ -1,5 +1,6 @@
 """Downloads from Minari's Hugging Face repositories: pinned to one commit, resumable and checked."""
 
+import collections
 import functools
 import hashlib
 import logging
@@ -15,16 +16,20 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx
 
 from offline_rl._config.dataset_ids import EMBEDDED_ID
-from offline_rl._config.errors import OfflineRLError, did_you_mean, first_line
+from offline_rl._config.errors import OfflineRLError, first_line
 from offline_rl._config.files import sha256_of
 from offline_rl._config.messages import Report, note, progress
 from offline_rl._config.paths import minari_home
+from offline_rl._data.catalogue import nearest, official_ids
 
 OWNER = "farama-minari"
 CONTACT_SECONDS = 4
 STALL_SECONDS = 30
 ATTEMPTS = 5
 LONGEST_WAIT_SECONDS = 60
+
+# The last three come from a server that answers, but is not a hub.
+_NO_HUB = (httpx.HTTPError, httpx.InvalidURL, OfflineModeIsEnabled, ValueError, TypeError, KeyError)
 
 Result = TypeVar("Result")
 
@@ -65,6 +70,26 @@ def download(dataset_id: str, folder: Path) -> dict[str, Any]:
     return {"kind": "hub", "repository": _repository(dataset_id), "revision": revision, "files": hashes}
 
 
+def list_remote(prefix: str) -> list[dict[str, Any]]:
+    """The hub's datasets whose IDs start so, with their download sizes."""
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    sizes: collections.Counter[str] = collections.Counter()
+    try:
+        _revision(f"{OWNER}/mujoco")  # The only call with a time limit, so it goes first.
+        for repository in _retrying(lambda: [found.id for found in HfApi().list_datasets(author=OWNER)]):
+            group = repository.partition("/")[2]
+            if group.startswith(prefix) or prefix.startswith(f"{group}/"):
+                for entry in _tree(repository, "main", ""):
+                    dataset_id, is_data, _ = f"{group}/{entry.path}".partition("/data/")
+                    if is_data and dataset_id.startswith(prefix):
+                        sizes[dataset_id] += entry.size
+    except _NO_HUB as error:
+        raise OfflineRLError(
+            f"The hub at {constants.ENDPOINT} cannot be reached: {_reason(error)}. Check the network and HF_ENDPOINT."
+        ) from None
+    return [{"dataset_id": dataset_id, "where": "hub", "bytes": size} for dataset_id, size in sorted(sizes.items())]
+
+
 def _report_after(report: Report, before: int, done: int) -> None:
     report(before + done)
 
@@ -90,11 +115,11 @@ def _list_files(dataset_id: str) -> tuple[str, list[_File]]:
     repository, path = _repository(dataset_id), PurePosixPath(dataset_id.partition("/")[2])
     try:
         revision = _revision(repository)
-    except (httpx.HTTPError, httpx.InvalidURL, OfflineModeIsEnabled, ValueError, TypeError, KeyError) as error:
+    except _NO_HUB as error:
         raise OfflineRLError(
             f"{dataset_id} is not on this machine, and the hub at {constants.ENDPOINT} cannot be reached: "
             f"{_reason(error)}. Check the network and HF_ENDPOINT, copy the dataset into {minari_home()}, "
-            f"or use the embedded dataset, {EMBEDDED_ID}."
+            f"or use the embedded dataset, {EMBEDDED_ID}.{'' if dataset_id in official_ids() else nearest(dataset_id)}"
         ) from None
     entries = _tree(repository, revision, str(path / "data")) if revision else []
     files = []
@@ -111,7 +136,7 @@ def _list_files(dataset_id: str) -> tuple[str, list[_File]]:
             raise OfflineRLError(f"The hub lists {dataset_id} but has no files for it. Tell its publisher.")
         raise OfflineRLError(
             f"There is no dataset {dataset_id} in the store, in {minari_home()} or on the hub."
-            f"{did_you_mean(dataset_id, [*known, EMBEDDED_ID], count=3) or ' Check the ID.'}"
+            f"{nearest(dataset_id, known) or ' Check the ID.'}"
         )
     return revision, files
 

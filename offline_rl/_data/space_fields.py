@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from minari.serialization import deserialize_space
+from minari.serialization import deserialize_space, serialize_space
 
 from offline_rl._config.errors import first_line
+from offline_rl._config.manifest import Description
 from offline_rl._config.spaces import SpaceField
 from offline_rl._data.episodes import BadData
 
@@ -53,8 +54,17 @@ def leaves(space: spaces.Space, path: tuple[str | int, ...] = ()) -> Iterator[tu
         yield path, space
 
 
-def fields_of(space: spaces.Space) -> tuple[SpaceField, ...]:
-    return tuple(_field(path, leaf) for path, leaf in leaves(space))
+def described(observations: spaces.Space, actions: spaces.Space, **facts: Any) -> Description:
+    fields = [tuple(_field(path, leaf) for path, leaf in leaves(space)) for space in (observations, actions)]
+    if not all(fields) or any(not field.size for part in fields for field in part):
+        raise BadData("its observations or its actions have an empty space")
+    return Description(
+        observations=fields[0],
+        actions=fields[1],
+        observation_space=serialize_space(observations),
+        action_space=serialize_space(actions),
+        **facts,
+    )
 
 
 def _field(path: tuple[str | int, ...], space: spaces.Space) -> SpaceField:
@@ -62,7 +72,10 @@ def _field(path: tuple[str | int, ...], space: spaces.Space) -> SpaceField:
     if isinstance(space, spaces.Box):
         if space.dtype == np.uint8 and len(shape) >= 2:
             return SpaceField(path=path, kind="image", shape=shape)
-        return SpaceField(path=path, kind="box", shape=shape, low=_bounds(space.low), high=_bounds(space.high))
+        low, high, integer = _bounds(space.low), _bounds(space.high), np.dtype(space.dtype).kind != "f"
+        return SpaceField(path=path, kind="box", shape=shape, low=low, high=high, integer=integer)
+    if isinstance(space, spaces.Text):
+        return SpaceField(path=path, kind="text", shape=())
     if isinstance(space, spaces.Discrete):
         low, high = _bounds(space.start), _bounds(space.start + space.n - 1)
         return SpaceField(path=path, kind="discrete", shape=(), low=low, high=high)

@@ -3,17 +3,17 @@
 import contextlib
 import errno
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from offline_rl._config.dataset_ids import folder_name
+from offline_rl._config.dataset_ids import folder_name, require_own_name
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.files import sync_folder
 from offline_rl._config.messages import note, warn
 from offline_rl._config.paths import home
-from offline_rl._data.episodes import Source
+from offline_rl._data.episodes import BadData, Source
 from offline_rl._data.store import Store, store_path
 from offline_rl._data.writer import write_store
 
@@ -49,16 +49,31 @@ def staging(dataset_id: str) -> Iterator[Path]:
         ) from None
 
 
-def publish(dataset_id: str, source: Source, scratch: Path) -> Store:
+def create(
+    dataset_id: str, source: Callable[[Path], Source], action: str, *, force: bool, drop_invalid: bool = False
+) -> Store:
+    """A store of the user's own. `source` is given a scratch folder, and `action` words any refusal."""
+    require_own_name(dataset_id)
+    with staging(dataset_id) as scratch:
+        if store_path(dataset_id).exists() and not force:
+            raise OfflineRLError(f"There is already a store {dataset_id}. Choose another name, or add --force.")
+        try:
+            (scratch / "work").mkdir()
+            return publish(dataset_id, source(scratch / "work"), scratch, drop_invalid)
+        except BadData as fault:
+            raise OfflineRLError(f"Cannot {action}: {fault}. {fault.fix or 'Mend or replace the data.'}") from None
+
+
+def publish(dataset_id: str, source: Source, scratch: Path, drop_invalid: bool) -> Store:
     """Convert the source, and put it in place of any older store. Open readers keep the old files."""
     target = store_path(dataset_id)
-    write_store(scratch / "new", dataset_id, source)
+    write_store(scratch / "new", dataset_id, source, drop_invalid)
     if target.exists():
         target.rename(scratch / "old")
     (scratch / "new").rename(target)
     sync_folder(target.parent)
     store = Store.open(target)
-    for line in store.manifest.notes:
+    for line in store.manifest.notes + store.manifest.faults:
         warn(f"{dataset_id}: {line}.")
     return store
 
@@ -67,5 +82,5 @@ def _recover(dataset_id: str, scratch: Path) -> None:
     """Clear away an unfinished conversion, and put back a store that was about to be replaced."""
     if (scratch / "old").exists() and not store_path(dataset_id).exists():
         (scratch / "old").rename(store_path(dataset_id))
-    for name in ("new", "old"):
+    for name in ("new", "old", "work"):
         shutil.rmtree(scratch / name, ignore_errors=True)

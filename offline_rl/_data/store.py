@@ -6,12 +6,12 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from offline_rl._config.dataset_ids import folder_name
+from offline_rl._config.dataset_ids import folder_name, id_of_folder
 from offline_rl._config.errors import OfflineRLError, first_line, too_new
 from offline_rl._config.files import read_json
 from offline_rl._config.manifest import Description, Manifest, Record
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 STEPS = "steps"
+TEXT = "text/bytes"
 
 # TensorDict loses these on reload, or keeps its own files under them.
 _RESERVED_KEYS = {"shape", "device", "meta", "other", "type"}
@@ -38,6 +39,14 @@ class Column(Record):
     def bytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
+    def read(self, file: Path, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        width = math.prod(self.shape[1:])
+        offset = start * width * np.dtype(self.dtype).itemsize
+        return np.fromfile(file, self.dtype, (stop - start) * width, offset=offset).reshape(
+            stop - start, *self.shape[1:]
+        )
+
 
 def store_path(dataset_id: str) -> Path:
     return home() / "stores" / folder_name(dataset_id)
@@ -46,6 +55,10 @@ def store_path(dataset_id: str) -> Path:
 def column_names(root: str, fields: Sequence[SpaceField]) -> list[str]:
     """Each field's column. A key that is not safe as a file name is replaced by a hash of it."""
     return ["/".join([root, *map(_safe_key, field.path)]) for field in fields]
+
+
+def info_column(root: str, path: Sequence[str]) -> str:
+    return "/".join([STEPS, root, *map(_safe_key, path)])
 
 
 def _safe_key(key: str | int) -> str:
@@ -57,8 +70,29 @@ def _safe_key(key: str | int) -> str:
 def fingerprint(description: Description, columns: Mapping[str, Column]) -> str:
     """A hash of the stored values and of their spaces: the same content has the same one, whatever its origin."""
     fields = [[f.path, f.kind, f.shape, f.low, f.high] for f in (*description.observations, *description.actions)]
-    values = {name: [c.dtype, c.shape, c.sha256] for name, c in columns.items() if name.startswith(f"{STEPS}/")}
+    values = {
+        name: [column.dtype, column.shape, column.sha256]
+        for name, column in columns.items()
+        if not name.startswith((f"{STEPS}/info/", f"{STEPS}/next/info/"))  # Training never sees these.
+    }
     return hashlib.sha256(json.dumps([fields, values], sort_keys=True).encode()).hexdigest()
+
+
+def checksum(record: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+def tensordict_metadata(columns: Mapping[str, Column]) -> dict[str, str]:
+    """The `meta.json` files that `TensorDict.load_memmap` reads. Writing them here spares a fetch importing torch."""
+    levels: dict[PurePosixPath, dict[str, Any]] = {}
+    for name, column in columns.items():
+        path = PurePosixPath(name)
+        entry: dict[str, Any] = {"device": "cpu", "shape": column.shape, "dtype": f"torch.{column.dtype}"}
+        for level in path.parents[:-1]:
+            header = {"shape": column.shape[:1], "device": "cpu", "_type": "<class 'tensordict._td.TensorDict'>"}
+            levels.setdefault(level, header)[path.name] = entry
+            path, entry = level, {"type": "TensorDict"}
+    return {f"{level}/meta.json": json.dumps(entries) for level, entries in levels.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,13 +114,16 @@ class Store:
             store = cls(path, Manifest.model_validate(record), columns)
         except (ValueError, KeyError, AttributeError) as error:
             raise damaged(path, f"its manifest cannot be read ({first_line(error)})") from None
-        if fingerprint(store.manifest, columns) != store.manifest.fingerprint:
-            raise damaged(path, "its manifest does not match its fingerprint")
+        if record.pop("sha256", None) != checksum(record):
+            raise damaged(path, "its manifest does not match its checksum")
         for name, column in columns.items():
             size = store.file(name).stat().st_size if store.file(name).is_file() else 0
             if size != column.bytes:
                 raise damaged(path, f"{name} has {size:,} of {column.bytes:,} bytes")
         return store
+
+    def summary(self) -> dict[str, Any]:
+        return self.manifest.summary() | {"path": str(self.path)}
 
     def file(self, name: str) -> Path:
         return self.path / f"{name}.memmap"
@@ -95,27 +132,40 @@ class Store:
         """One column, read-only, without importing torch."""
         return np.memmap(self.file(name), self.columns[name].dtype, mode="r", shape=self.columns[name].shape)
 
+    def read(self, name: str, rows: slice) -> np.ndarray:
+        """A copy of some rows. Unlike a memory map, it leaves nothing resident."""
+        return self.columns[name].read(self.file(name), rows)
+
+    def changed_metadata(self) -> list[str]:
+        expected = tensordict_metadata(self.columns)
+        return [
+            n
+            for n, text in expected.items()
+            if not (self.path / n).is_file() or (self.path / n).read_bytes() != text.encode()
+        ]
+
     def steps(self) -> "TensorDictBase":
         """Every transition, in TorchRL's episode layout. Writes to it never reach the files."""
         from tensordict import TensorDict
 
-        try:
-            steps = TensorDict.load_memmap(self.path / STEPS, mode="r", allow_pickle=False)
-        except (OSError, ValueError, KeyError, RuntimeError) as error:
-            raise damaged(self.path, first_line(error)) from None
-        for name, column in self.columns.items():
-            table, *key = name.split("/")
-            if table == STEPS and not _matches(steps.get(tuple(key), None), column):
-                raise damaged(self.path, f"{name} does not load as its manifest describes")
-        return steps
+        # TensorDict would silently drop a key that these files no longer name.
+        if changed := self.changed_metadata():
+            raise damaged(self.path, f"{changed[0]} is missing or changed")
+        return TensorDict.load_memmap(self.path / STEPS, mode="r", allow_pickle=False)
 
 
-def _matches(tensor: Any, column: Column) -> bool:
-    return tensor is not None and tuple(tensor.shape) == column.shape and str(tensor.dtype) == f"torch.{column.dtype}"
+def can_be_fetched(path: Path) -> bool | None:
+    """Whether a store came from somewhere that `fetch` looks; None if its manifest no longer says."""
+    try:
+        return read_json(path / MANIFEST_NAME, "")["source"]["kind"] in ("hub", "minari", "embedded")
+    except (OfflineRLError, KeyError, TypeError):
+        return None
 
 
 def repair_hint(path: Path) -> str:
-    return f"Convert it again with `offline-rl fetch {path.name.replace('+', '/')} --force`."
+    fetched = f"Convert it again with `offline-rl fetch {id_of_folder(path.name)} --force`."
+    own = "Restore the folder from a copy, or repeat the command that made it with --force."
+    return {True: fetched, False: own, None: f"{fetched} If it is your own data: {own}"}[can_be_fetched(path)]
 
 
 def damaged(path: Path, fault: str) -> OfflineRLError:

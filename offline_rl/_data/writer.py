@@ -6,11 +6,9 @@ instead of a SIGBUS.
 
 import contextlib
 import hashlib
-import json
 import os
-from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePosixPath
-from typing import Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -18,49 +16,67 @@ from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.files import sha256_of, sync_folder, write_atomically, write_json
 from offline_rl._config.manifest import Description, Manifest, Spread
 from offline_rl._config.messages import progress
-from offline_rl._data.episodes import BadData, Episode, Notes, Source, checked
-from offline_rl._data.store import FORMAT_VERSION, MANIFEST_NAME, STEPS, Column, Store, column_names, fingerprint
+from offline_rl._data.checks import checked
+from offline_rl._data.episodes import BadData, Episode, Notes, Source
+from offline_rl._data.health import find_faults
+from offline_rl._data.store import (
+    FORMAT_VERSION,
+    MANIFEST_NAME,
+    STEPS,
+    TEXT,
+    Column,
+    Store,
+    checksum,
+    column_names,
+    fingerprint,
+    info_column,
+    tensordict_metadata,
+)
 
 FLUSH_BYTES = 2**18
+BLOCK_BYTES = 2**22
 
 
-def write_store(folder: Path, dataset_id: str, source: Source) -> None:
+def write_store(folder: Path, dataset_id: str, source: Source, drop_invalid: bool) -> None:
     """Fill a new folder, the manifest last, and read it all back."""
     description, notes = source.description, Notes()
-    layout = _Layout(description)
-    writers: dict[str, _ColumnWriter] = {}
-    episodes = transitions = 0
+    tables = _Tables(folder, description)
     with (
         contextlib.closing(source.episodes()) as stream,
         progress("converting", source.expected_steps, "steps") as report,
     ):
         for raw in stream:
-            if (episode := checked(raw, description, notes)) is None:
-                continue
-            for name, values in layout.columns(episode, episodes, transitions):
-                if name not in writers:
-                    writers[name] = _ColumnWriter(folder / f"{name}.memmap", values)
-                writers[name].append(values)
-            episodes, transitions = episodes + 1, transitions + len(episode.rewards)
-            report(transitions)
-    if not episodes:
-        raise BadData("it holds no transitions")
+            if episode := checked(raw, description, notes, drop_invalid):
+                tables.add(episode)
+                report(tables.transitions)
+    if not tables.episodes:
+        raise BadData("; ".join(["it holds no transitions", *notes.lines()]))
+    columns = tables.finish(notes)
 
-    columns = {name: writer.finish() for name, writer in writers.items()}
-    returns = np.fromfile(writers["episodes/return"].path)
+    def blocks(name: str) -> Iterator[np.ndarray]:
+        column = columns[name]
+        rows = max(BLOCK_BYTES * column.shape[0] // column.bytes, 1)
+        return (column.read(folder / f"{name}.memmap", slice(n, n + rows)) for n in range(0, column.shape[0], rows))
+
+    returns = np.concatenate(list(blocks("episodes/return")))
     manifest = Manifest(
-        **dict(description),
+        **description.model_dump(exclude={"notes"}),
+        notes=description.notes + notes.lines(),
         dataset_id=dataset_id,
         fingerprint=fingerprint(description, columns),
-        episodes=episodes,
-        transitions=transitions,
+        episodes=tables.episodes,
+        steps=sum(int(block.sum()) for block in blocks("episodes/steps")),
+        transitions=tables.transitions,
         reward_sum=returns.sum(),
-        returns=Spread(mean=returns.mean(), std=returns.std(), min=returns.min(), max=returns.max()),
-        notes=notes.lines(),
+        returns=Spread.of(returns),
+        infos=tuple(tables.infos),
+        faults=find_faults(description, blocks),
     )
-    _write_tensordict_metadata(folder, columns)
+    for name, text in tensordict_metadata(columns).items():
+        write_atomically(folder / name, text)
     listing = {name: column.model_dump() for name, column in columns.items()}
-    write_json(folder / MANIFEST_NAME, {"format_version": FORMAT_VERSION, **manifest.model_dump(), "columns": listing})
+    record = {"format_version": FORMAT_VERSION, **manifest.model_dump(), "columns": listing}
+    write_json(folder / MANIFEST_NAME, record | {"sha256": checksum(record)})
     for path in folder.rglob("*"):
         if path.is_file():
             path.chmod(path.stat().st_mode & 0o444)
@@ -74,27 +90,82 @@ def changed_columns(store: Store) -> list[str]:
     return [name for name, column in store.columns.items() if sha256_of(store.file(name)) != column.sha256]
 
 
-class _Layout:
-    """Which column each part of an episode goes to."""
+class _Tables:
+    """Sends each part of an episode to its column."""
 
-    def __init__(self, description: Description) -> None:
-        self.observations = column_names(f"{STEPS}/observation", description.observations)
-        self.next_observations = column_names(f"{STEPS}/next/observation", description.observations)
-        self.actions = column_names(f"{STEPS}/action", description.actions)
+    def __init__(self, folder: Path, description: Description) -> None:
+        self.folder = folder
+        self.writers: dict[str, _ColumnWriter] = {}
+        self.episodes = self.transitions = 0
+        self.infos: dict[tuple[str, ...], None] = {}
+        self.names = [
+            *column_names(f"{STEPS}/observation", description.observations),
+            *column_names(f"{STEPS}/next/observation", description.observations),
+            *column_names(f"{STEPS}/action", description.actions),
+        ]
 
-    def columns(self, episode: Episode, number: int, first_row: int) -> Iterator[tuple[str, np.ndarray]]:
-        steps = len(episode.rewards)
-        yield from zip(self.observations, (values[:-1] for values in episode.observations), strict=True)
-        yield from zip(self.next_observations, (values[1:] for values in episode.observations), strict=True)
-        yield from zip(self.actions, episode.actions, strict=True)
-        yield f"{STEPS}/episode", np.full(steps, number, dtype=np.int64)
-        yield f"{STEPS}/next/reward", episode.rewards.astype(np.float32)[:, None]
-        yield f"{STEPS}/next/terminated", episode.terminations[:, None]
-        yield f"{STEPS}/next/truncated", episode.truncations[:, None]
-        yield f"{STEPS}/next/done", (episode.terminations | episode.truncations)[:, None]
-        yield "episodes/start", np.array([first_row], dtype=np.int64)
-        yield "episodes/length", np.array([steps], dtype=np.int64)
-        yield "episodes/return", episode.rewards.sum(dtype=np.float64, keepdims=True)
+    def add(self, episode: Episode) -> None:
+        assert episode.next_observations is not None and episode.logged is not None
+        steps, content = len(episode.rewards), hashlib.sha256()
+        spans: dict[str, tuple[int, int]] = {}
+        arrays = [
+            *episode.observations,
+            *episode.next_observations,
+            *episode.actions,
+            episode.rewards.astype(np.float32)[:, None],
+        ]
+        for name, values in zip([*self.names, f"{STEPS}/next/reward"], arrays, strict=True):
+            is_text = values.dtype == object
+            content.update("".join(values).encode() if is_text else values.tobytes())
+            self._append(name, self._text_spans(values, spans) if is_text else values)
+        self._append(f"{STEPS}/episode", np.full(steps, self.episodes, dtype=np.int64))
+        self._append(f"{STEPS}/next/terminated", episode.terminations[:, None])
+        self._append(f"{STEPS}/next/truncated", episode.truncations[:, None])
+        self._append(f"{STEPS}/next/done", (episode.terminations | episode.truncations)[:, None])
+        for path, values in episode.infos.items():
+            self.infos[path] = None
+            self._append(info_column("info", path), values[:steps])
+            if len(values) > steps:
+                self._append(info_column("next/info", path), values[1:])
+        facts = {
+            "start": np.int64(self.transitions),
+            "length": np.int64(steps),
+            "steps": np.int64(episode.logged[0]),
+            "return": np.float64(episode.logged[1]),
+            "terminated": episode.terminations[-1],
+            "hash": np.frombuffer(content.digest(), np.int64)[0],
+        }
+        for name, value in facts.items():
+            self._append(f"episodes/{name}", np.array([value]))
+        self.episodes, self.transitions = self.episodes + 1, self.transitions + steps
+
+    def finish(self, notes: Notes) -> dict[str, Column]:
+        columns = {name: writer.finish() for name, writer in self.writers.items()}
+        for name, column in list(columns.items()):
+            if name.startswith(f"{STEPS}/") and (column.shape[0] != self.transitions or not column.bytes):
+                self.writers[name].path.unlink()
+                del columns[name]
+        for path in [path for path in self.infos if info_column("info", path) not in columns]:
+            notes.add("/".join(path), "left out, as an info that is not the same kind of numbers in every step")
+            del self.infos[path]
+        return columns
+
+    def _append(self, name: str, values: np.ndarray) -> None:
+        if name not in self.writers:
+            self.writers[name] = _ColumnWriter(self.folder / f"{name}.memmap", values)
+        writer = self.writers[name]
+        # Only an info can differ from its first episode. It then ends up short, and `finish` drops it.
+        if values.shape[1:] == writer.row_shape and np.can_cast(values.dtype, writer.dtype):
+            writer.append(values.astype(writer.dtype, copy=False))
+
+    def _text_spans(self, texts: Sequence[str] | np.ndarray, known: dict[str, tuple[int, int]]) -> np.ndarray:
+        """Text is kept as UTF-8 in one column; a row holds where its text starts and stops there."""
+        for text in texts:
+            if text not in known:
+                start = self.writers[TEXT].rows if TEXT in self.writers else 0
+                self._append(TEXT, np.frombuffer(text.encode() + b"\n", np.uint8))
+                known[text] = start, self.writers[TEXT].rows - 1
+        return np.array([known[text] for text in texts], dtype=np.int64)
 
 
 class _ColumnWriter:
@@ -102,7 +173,7 @@ class _ColumnWriter:
 
     def __init__(self, path: Path, example: np.ndarray) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self.path, self.dtype, self.row_shape = path, example.dtype.name, example.shape[1:]
+        self.path, self.dtype, self.row_shape = path, example.dtype.newbyteorder("="), example.shape[1:]
         self.rows = 0
         self.pending = bytearray()
         self.digest = hashlib.sha256()
@@ -115,7 +186,7 @@ class _ColumnWriter:
 
     def finish(self) -> Column:
         self._flush(sync=True)
-        return Column(dtype=self.dtype, shape=(self.rows, *self.row_shape), sha256=self.digest.hexdigest())
+        return Column(dtype=self.dtype.name, shape=(self.rows, *self.row_shape), sha256=self.digest.hexdigest())
 
     def _flush(self, sync: bool = False) -> None:
         self.digest.update(self.pending)
@@ -125,17 +196,3 @@ class _ColumnWriter:
                 file.flush()
                 os.fsync(file.fileno())
         self.pending = bytearray()
-
-
-def _write_tensordict_metadata(folder: Path, columns: Mapping[str, Column]) -> None:
-    """The `meta.json` files that `TensorDict.load_memmap` reads. Writing them here spares a fetch the torch import."""
-    levels: dict[PurePosixPath, dict[str, Any]] = {}
-    for name, column in columns.items():
-        path = PurePosixPath(name)
-        entry: dict[str, Any] = {"device": "cpu", "shape": column.shape, "dtype": f"torch.{column.dtype}"}
-        for level in path.parents[:-1]:
-            header = {"shape": column.shape[:1], "device": "cpu", "_type": "<class 'tensordict._td.TensorDict'>"}
-            levels.setdefault(level, header)[path.name] = entry
-            path, entry = level, {"type": "TensorDict"}
-    for level, entries in levels.items():
-        write_atomically(folder / level / "meta.json", json.dumps(entries))

@@ -14,6 +14,7 @@ from offline_rl._config.manifest import Manifest
 from offline_rl._config.messages import warn
 from offline_rl._config.paths import usable_cores
 from offline_rl._config.settings import Settings
+from offline_rl._data.environment import why_no_environment
 from offline_rl._data.fetch import fetch
 from offline_rl._launch import scheduler
 from offline_rl._launch.array import JobArray
@@ -24,8 +25,7 @@ from offline_rl._launch.supervisor import supervise
 from offline_rl._launch.tickets import JOBS_FOLDER, Ticket
 from offline_rl._runs.folder import Run, is_run, is_unused
 from offline_rl._runs.wandb_mirror import end_service, has_key
-from offline_rl._training.environment import why_no_environment
-from offline_rl._training.jobs import require_trainable, store_of
+from offline_rl._training.jobs import require_trainable, store_of, warn_of_faults
 from offline_rl._training.stopping import stop_requests
 
 
@@ -117,6 +117,8 @@ def _checked_datasets(grid: Sequence[Settings]) -> dict[str, Manifest]:
     datasets = {dataset_id: fetch(dataset_id).manifest for dataset_id in dict.fromkeys(s.dataset for s in grid)}
     for settings in grid:
         require_trainable(datasets[settings.dataset])
+    for dataset in datasets.values():
+        warn_of_faults(dataset)
     for dataset_id in dict.fromkeys(settings.dataset for settings in grid if settings.eval_episodes):
         if reason := why_no_environment(datasets[dataset_id]):
             warn(f"{reason} Its runs will not be evaluated.")

@@ -1,7 +1,10 @@
 """Batches in training units, drawn from a store's columns."""
 
 import math
-from collections.abc import Iterator, Sequence
+import mmap
+import warnings
+from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,11 +12,13 @@ from torch import Tensor
 from offline_rl._batch import Batch
 from offline_rl._config.manifest import Spread
 from offline_rl._config.settings import Settings
-from offline_rl._data.store import Store, column_names
+from offline_rl._config.spaces import numeric
+from offline_rl._data.store import STEPS, Store, column_names
 from offline_rl._nets.scalers import ActionScaler, ObservationScaler
 
 STD_FLOOR = 1e-3
 BLOCK_VALUES = 2**21
+SMALL_BYTES = 2**29
 
 
 def automatic_reward_scale(returns: Spread) -> float:
@@ -26,19 +31,15 @@ class Transitions:
     """Holds plain tensors: selecting rows from them is three times faster than indexing a TensorDict."""
 
     def __init__(self, store: Store, settings: Settings) -> None:
-        manifest, steps = store.manifest, store.steps()
-
-        def plain(names: Sequence[str]) -> list[Tensor]:
-            return [steps[tuple(name.split("/"))].as_subclass(Tensor) for name in names]
-
-        self.count = manifest.transitions
-        self._fields = len(manifest.observations)
-        self._columns = [
-            *plain(["action", "next/reward", "next/terminated"]),
-            *plain(column_names("observation", manifest.observations)),
-            *plain(column_names("next/observation", manifest.observations)),
-        ]
-        self.observation_scaler = ObservationScaler(manifest.observations)
+        manifest, observations = store.manifest, numeric(store.manifest.observations)
+        names = ["action", "next/reward", "next/terminated"]
+        names += column_names("observation", observations) + column_names("next/observation", observations)
+        # Mapped read-only: a copy-on-write map, which TensorDict makes, counts against the memory limit.
+        self._maps = [store.array(f"{STEPS}/{name}") for name in names]
+        with warnings.catch_warnings(action="ignore"):  # Torch warns that they cannot be written.
+            self._columns = [torch.from_numpy(array) for array in self._maps]
+        self.count, self._fields = manifest.transitions, len(observations)
+        self.observation_scaler = ObservationScaler(observations)
         self.action_scaler = ActionScaler(manifest.actions[0])
         scale = settings.reward_scale
         self.reward_scale = automatic_reward_scale(manifest.returns) if scale == "auto" else scale
@@ -46,6 +47,9 @@ class Transitions:
         self._fit_action_bounds()
         if settings.normalize_observations:
             self._fit_observation_statistics()
+        for array in self._maps:
+            # Reading ahead of a random row would push a store that is larger than memory out of it.
+            cast(mmap.mmap, array.base).madvise(mmap.MADV_WILLNEED if self.bytes < SMALL_BYTES else mmap.MADV_RANDOM)
 
     @property
     def bytes(self) -> int:

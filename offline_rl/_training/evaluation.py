@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from offline_rl._config.manifest import Manifest
+from offline_rl._data.environment import make_environment
 from offline_rl._policy import Policy
-from offline_rl._training.environment import make_environment
 
 # Episodes step together, so that the policy runs once for all of them.
 MOST_ENVIRONMENTS = 10

@@ -15,7 +15,7 @@ from offline_rl._config.manifest import Manifest
 from offline_rl._config.messages import copied_to, note, warn
 from offline_rl._config.resolve import resolve
 from offline_rl._config.settings import OPERATIONAL, Settings
-from offline_rl._config.spaces import describe
+from offline_rl._config.spaces import describe, numeric
 from offline_rl._data.fetch import fetch
 from offline_rl._data.store import Store
 from offline_rl._runs.folder import Run, new_run_path, require_unused
@@ -46,11 +46,18 @@ def require_trainable(dataset: Manifest) -> None:
             f"{dataset.dataset_id} has actions {describe(dataset.actions)}, and training needs one continuous Box. "
             "Choose another dataset; `offline_rl.load` serves this one to your own code."
         )
-    if not dataset.observations or any(field.kind == "image" for field in dataset.observations):
+    if not numeric(dataset.observations) or any(field.kind == "image" for field in dataset.observations):
         raise OfflineRLError(
-            f"{dataset.dataset_id} has observations {describe(dataset.observations) or 'with no numbers'}, and "
+            f"{dataset.dataset_id} has observations {describe(dataset.observations)}, and "
             "training needs vectors. Choose another dataset; `offline_rl.load` serves this one to your own code."
         )
+
+
+def warn_of_faults(dataset: Manifest) -> None:
+    for fault in dataset.faults + tuple(line for line in dataset.notes if "NaN" in line):
+        warn(f"{dataset.dataset_id}: {fault}.")
+    if texts := [field.label("observation") for field in dataset.observations if field.kind == "text"]:
+        warn(f"{dataset.dataset_id}: the policy does not see the text in {', '.join(texts)}.")
 
 
 def store_of(run: Run) -> Store:
@@ -124,6 +131,7 @@ def _attempt(
     # The order of a sum depends on the thread count, so a resumed run keeps it where it can.
     threads = choose_threads(settings.threads or (attempts[-1]["threads"] if attempts else None), most_threads)
     resources.enter_context(tuned(device, threads))
+    warn_of_faults(store.manifest)
     evaluator = _evaluator(run, resources)
     learner = Learner(settings, store, device)
     loop = Loop(run, learner, evaluator, stop)
@@ -152,7 +160,7 @@ def _attempt(
 
 
 def _evaluator(run: Run, resources: contextlib.ExitStack) -> "Evaluator | None":
-    from offline_rl._training.environment import NoEnvironment
+    from offline_rl._data.environment import NoEnvironment
     from offline_rl._training.evaluation import Evaluator
 
     if not run.settings.eval_episodes:

@@ -20,8 +20,8 @@ def score(run: Run, which: Which, episodes: int | None, seed: int | None) -> dic
         fix = "It was never evaluated; use --policy last." if which == "best" else "Run `offline-rl resume` on it."
         raise OfflineRLError(f"{run.path} has no {which} policy. {fix}")
 
+    from offline_rl._data.environment import NoEnvironment
     from offline_rl._policy import read_policy
-    from offline_rl._training.environment import NoEnvironment
     from offline_rl._training.evaluation import Evaluator
     from offline_rl._training.hardware import choose_device, choose_threads, tuned
 

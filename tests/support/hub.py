@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from tests.support.loopback import Loopback
 
-ROUTE = re.compile(r"(?:/api)?/datasets/farama-minari/([^/]+)(?:/(tree|resolve|cdn)/[^/]+/(.*))?")
+ROUTE = re.compile(r"(?:/api)?/datasets/farama-minari/([^/]+)(?:/(tree|resolve|cdn)/[^/]+/?(.*))?")
 
 
 class Hub(Loopback):

@@ -1,0 +1,157 @@
+"""Commands that make datasets, or hand them on."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from offline_rl._cli.datasets import DropInvalid, Infos, show_stores
+from offline_rl._cli.shared import Json, show
+from offline_rl._config.errors import OfflineRLError
+
+app = typer.Typer()
+
+Name = Annotated[str, typer.Option(metavar="ID", help="The new dataset's ID, such as lab/robot-v0.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace a store of that name.")]
+Seed = Annotated[int, typer.Option(min=0, metavar="N")]
+
+
+def _columns(what: str) -> Any:
+    return typer.Option(metavar="COLUMNS", help=what)
+
+
+@app.command("import")
+def import_(
+    path: Annotated[Path, typer.Argument(metavar="FILE", help="CSV, Parquet, NPZ, HDF5, or a Minari folder.")],
+    name: Name,
+    observation: Annotated[str | None, _columns("Names or wildcards, joined by commas.")] = None,
+    action: Annotated[str | None, _columns("Names or wildcards, joined by commas.")] = None,
+    next_observation: Annotated[str | None, _columns("`none` uses the following row.")] = None,
+    reward: Annotated[str | None, _columns("The reward for the row's action.")] = None,
+    terminated: Annotated[str | None, _columns("True where the task itself ended.")] = None,
+    truncated: Annotated[str | None, _columns("True where the episode was cut off.")] = None,
+    episode: Annotated[str | None, _columns("The episode's label.")] = None,
+    time: Annotated[str | None, _columns("Orders an episode's rows.")] = None,
+    time_limit: Annotated[int | None, typer.Option(min=1, help="Episodes this long were cut off.")] = None,
+    action_type: Annotated[Literal["continuous", "discrete"] | None, typer.Option()] = None,
+    action_bounds: Annotated[str | None, typer.Option(metavar="LOW,HIGH", help="[default: the data's range]")] = None,
+    env: Annotated[str | None, typer.Option(metavar="ID", help="A Gymnasium environment to evaluate in.")] = None,
+    d4rl: Annotated[str | None, typer.Option(metavar="NAME", help="Which official D4RL file it is, or none.")] = None,
+    decimal: Annotated[Literal[".", ","] | None, typer.Option(help="A CSV's decimal mark.")] = None,
+    infos: Infos = False,
+    drop_invalid: DropInvalid = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Make a store from a log. Columns are found by their usual names, or named by the flags."""
+    from offline_rl._data.environment import registered_spec
+    from offline_rl._data.importing import import_file
+    from offline_rl._data.tables.source import Options
+
+    options = Options(
+        columns={
+            "observation": observation,
+            "action": action,
+            "next_observation": next_observation,
+            "reward": reward,
+            "terminated": terminated,
+            "truncated": truncated,
+            "episode": episode,
+            "time": time,
+        },
+        action_type=action_type,
+        action_bounds=_bounds(action_bounds) if action_bounds else None,
+        time_limit=time_limit,
+        environment=registered_spec(env) if env else None,
+        infos=infos,
+        drop_invalid=drop_invalid,
+    )
+    show_stores([import_file(path, name, options, decimal=decimal, d4rl_name=d4rl, force=force)], as_json)
+
+
+def _bounds(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        raise OfflineRLError(f"{text!r} is not a pair of bounds. Write them as in --action-bounds=-2,2.") from None
+    return low, high
+
+
+@app.command()
+def collect(
+    name: Name,
+    env: Annotated[str | None, typer.Option(metavar="ID", help="Act at random in this Gymnasium environment.")] = None,
+    run: Annotated[Path | None, typer.Option(metavar="DIR", help="Act with this run's policy.")] = None,
+    episodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="[default: 100, without --steps]")] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Whole episodes, until this many steps.")
+    ] = None,
+    policy: Annotated[Literal["last", "best"], typer.Option(help="Which of the run's policies.")] = "last",
+    noise: Annotated[float, typer.Option(min=0, help="Gaussian action noise, in half-ranges of the action.")] = 0.1,
+    seed: Seed = 0,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Record a dataset from a random policy or a trained run."""
+    from offline_rl._data.environment import registered_spec
+    from offline_rl._data.staging import create
+    from offline_rl._runs.folder import Run
+    from offline_rl._training.collecting import Recording, policy_recording, random_recording
+
+    if bool(env) == bool(run):
+        raise OfflineRLError("Pass one of --env, for a random policy, and --run, for a trained one.")
+    amount = episodes or (None if steps else 100), steps, seed
+
+    def source(_scratch: Path) -> Recording:
+        if run:
+            return policy_recording(Run.open(run), policy, noise, *amount)
+        return random_recording(registered_spec(str(env)), *amount)
+
+    show_stores([create(name, source, f"record {name}", force=force)], as_json)
+
+
+@app.command()
+def mix(
+    dataset_ids: Annotated[list[str], typer.Argument(metavar="ID...", help="One dataset gives a subset.")],
+    name: Name,
+    best: Annotated[str | None, typer.Option(metavar="SHARE", help="Each one's best episodes: 10% or 0.1.")] = None,
+    episodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="This many from each, at random.")] = None,
+    seed: Seed = 0,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Combine datasets, or take a subset of one."""
+    from offline_rl._data.fetch import fetch
+    from offline_rl._data.mixing import MixSource
+    from offline_rl._data.staging import create
+
+    share = _share(best) if best else None
+    source = MixSource([fetch(dataset_id) for dataset_id in dataset_ids], episodes, share, seed)
+    show_stores([create(name, lambda _: source, f"make {name}", force=force)], as_json)
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = math.nan
+    if not 0 < share <= 1:
+        raise OfflineRLError(f"{text!r} is not a share of the episodes. Write it as 10% or 0.1.")
+    return share
+
+
+@app.command("export-dataset")
+def export_dataset(
+    dataset_id: Annotated[str, typer.Argument(metavar="ID")],
+    name: Annotated[str | None, typer.Option(metavar="ID", help="Its ID in Minari. [default: the same]")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A Minari root. [default: Minari's own]")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a store as a Minari dataset."""
+    from offline_rl._config.paths import minari_home
+    from offline_rl._data.exporting import export
+    from offline_rl._data.upkeep import open_local
+
+    minari_id, path = export(open_local(dataset_id), name, out or minari_home())
+    show({"dataset_id": minari_id, "path": str(path)}, f"Wrote {minari_id} to {path}", as_json)

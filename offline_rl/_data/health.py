@@ -1,0 +1,102 @@
+"""Faults in a dataset that ruin training without any error. Found once, at conversion, and kept in the manifest."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from offline_rl._config.manifest import Description
+from offline_rl._config.spaces import SpaceField
+from offline_rl._data.store import STEPS, column_names
+
+PILED_SHARE = 0.25
+WILD_RATIO = 1e4
+WILD_SIZE = 1e8
+
+Blocks = Callable[[str], Iterator[np.ndarray]]
+
+
+def find_faults(description: Description, blocks: Blocks) -> tuple[str, ...]:
+    """`blocks` reads a column a part at a time."""
+    checks = _observations, _actions, _rewards, _endings, _duplicates
+    return tuple(fault for check in checks for fault in check(description, blocks))
+
+
+def _extremes(blocks: Iterator[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    low, high = np.array(np.inf), np.array(-np.inf)
+    for block in blocks:
+        low, high = np.minimum(low, block.min(axis=0)), np.maximum(high, block.max(axis=0))
+    return low.ravel(), high.ravel()
+
+
+def _boxes(root: str, fields: Sequence[SpaceField]) -> list[tuple[SpaceField, str]]:
+    pairs = zip(fields, column_names(f"{STEPS}/{root}", fields), strict=True)
+    return [(field, column) for field, column in pairs if field.kind == "box"]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _observations(description: Description, blocks: Blocks) -> Iterator[str]:
+    ranges: dict[str, tuple[float, float]] = {}
+    for field, column in _boxes("observation", description.observations):
+        names = description.element_names.get("observation") or [
+            f"{field.label('observation')}[{n}]" for n in range(field.size)
+        ]
+        ranges |= zip(names, zip(*_extremes(blocks(column)), strict=True), strict=True)
+    if constant := [name for name, (low, high) in ranges.items() if low == high]:
+        yield f"constant features: {_some(constant)}; check that they were logged"
+    if widths := [high - low for low, high in ranges.values() if low < high]:
+        usual = sorted(widths)[(len(widths) - 1) // 2]
+        wild = [
+            f"{name} ({low:.3g} to {high:.3g})"
+            for name, (low, high) in ranges.items()
+            if high - low > WILD_RATIO * usual or max(-low, high) > WILD_SIZE
+        ]
+        if wild:
+            yield f"wildly scaled features: {_some(wild)}, where most span about {usual:.3g}; look for outliers"
+
+
+def _actions(description: Description, blocks: Blocks) -> Iterator[str]:
+    for field, column in _boxes("action", description.actions):
+        low, high = np.array(field.low, dtype=np.float32), np.array(field.high, dtype=np.float32)  # None becomes NaN.
+        least, most = _extremes(blocks(column))
+        low, high = np.where(np.isnan(low), least, low), np.where(np.isnan(high), most, high)
+        rows = outside = piled = 0
+        for block in blocks(column):
+            flat = block.reshape(len(block), -1)
+            rows += len(flat)
+            outside += ((flat < low) | (flat > high)).any(axis=1).sum()
+            piled += (((flat == low) | (flat == high)) & (low < high)).any(axis=1).sum()
+        if outside:
+            yield f"actions outside their bounds in {outside:,} of {rows:,} steps; training clips them"
+        if piled > max(PILED_SHARE * rows, 2 * field.size):
+            yield f"actions piled on their bounds in {piled / rows:.0%} of steps; a tanh policy can only approach them"
+        if (least == most).all() and rows > 1:
+            yield "the action never changes, so there is nothing to choose between"
+
+
+def _rewards(description: Description, blocks: Blocks) -> Iterator[str]:
+    (low,), (high,) = _extremes(blocks(f"{STEPS}/next/reward"))
+    if low == high:
+        yield f"a constant reward of {low:g}; only where episodes terminate can tell actions apart"
+    if max(-low, high) > WILD_SIZE:
+        yield f"wildly scaled rewards, from {low:.3g} to {high:.3g}; look for outliers, or set reward_scale"
+
+
+def _endings(description: Description, blocks: Blocks) -> Iterator[str]:
+    lengths, terminated = (np.concatenate(list(blocks(f"episodes/{name}"))) for name in ("steps", "terminated"))
+    longest = lengths == lengths.max()
+    at_limit = lengths.max() == (description.environment or {}).get("max_episode_steps")
+    count = (longest & terminated).sum()
+    if count > longest.sum() / 2 and lengths.max() >= 10 and (at_limit or count >= max(3, len(lengths) / 10)):
+        yield (
+            f"time limits recorded as terminations, it seems: {count:,} of {len(lengths):,} episodes terminate at "
+            f"exactly {lengths.max():,} steps; if so, import again with --time-limit {lengths.max()}"
+        )
+
+
+def _duplicates(description: Description, blocks: Blocks) -> Iterator[str]:
+    hashes = np.concatenate(list(blocks("episodes/hash")))
+    if repeats := len(hashes) - len(np.unique(hashes)):
+        yield f"duplicate episodes: {repeats:,} of {len(hashes):,} repeat another exactly"

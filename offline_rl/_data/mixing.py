@@ -1,0 +1,73 @@
+"""New datasets from the episodes of others."""
+
+import math
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import numpy as np
+
+from offline_rl._config.errors import OfflineRLError
+from offline_rl._config.manifest import Description
+from offline_rl._config.spaces import describe
+from offline_rl._data.episodes import Episode
+from offline_rl._data.store import Store
+from offline_rl._data.stored_episodes import read_episodes
+
+
+class MixSource:
+    def __init__(self, stores: Sequence[Store], episodes: int | None, best: float | None, seed: int) -> None:
+        """From each store: the `best` share by return, then a random number of `episodes` of those."""
+        rng = np.random.default_rng(seed)
+        self.parts = [(store, _chosen(store, episodes, best, rng)) for store in stores]
+        parts = [_summary(store, numbers) for store, numbers in self.parts]
+        self.expected_steps = sum(part["transitions"] for part in parts)
+        origin = {"kind": "mix", "parts": parts, "episodes": episodes, "best": best, "seed": seed}
+        self.description = _shared_description(stores, origin)
+
+    def episodes(self) -> Generator[Episode, None, None]:
+        for store, numbers in self.parts:
+            yield from read_episodes(store, numbers)
+
+
+def _chosen(store: Store, episodes: int | None, best: float | None, rng: np.random.Generator) -> np.ndarray:
+    returns = store.array("episodes/return")
+    numbers = (-returns).argsort(kind="stable")[: math.ceil(round(len(returns) * (best or 1), 6)) or 1]
+    if episodes and episodes > len(numbers):
+        raise OfflineRLError(f"{store.manifest.dataset_id} offers {len(numbers):,} episodes. Lower --episodes.")
+    return np.sort(rng.choice(numbers, episodes, replace=False) if episodes else numbers)
+
+
+def _summary(store: Store, numbers: np.ndarray) -> dict[str, Any]:
+    return {
+        "dataset_id": store.manifest.dataset_id,
+        "fingerprint": store.manifest.fingerprint,
+        "episodes": len(numbers),
+        "transitions": int(store.array("episodes/length")[numbers].sum()),
+        "mean_return": float(store.array("episodes/return")[numbers].mean()),
+    }
+
+
+def _shared_description(stores: Sequence[Store], origin: dict[str, Any]) -> Description:
+    first, *others = (store.manifest for store in stores)
+    for other in others:
+        for part in ("observations", "actions"):
+            ours, theirs = getattr(first, part), getattr(other, part)
+            # A box of observations is never scaled by its bounds, so they may differ.
+            free = {"low", "high"} if part == "observations" and all(f.kind == "box" for f in ours) else set()
+            if [f.model_dump(exclude=free) for f in ours] != [f.model_dump(exclude=free) for f in theirs]:
+                fault = (
+                    "bounds" if describe(ours) == describe(theirs) else f"{describe(ours)} against {describe(theirs)}"
+                )
+                raise OfflineRLError(
+                    f"{first.dataset_id} and {other.dataset_id} differ in their {part} ({fault}). "
+                    "Mix datasets of one task."
+                )
+        if other.element_names != first.element_names and other.element_names and first.element_names:
+            raise OfflineRLError(f"{first.dataset_id} and {other.dataset_id} have other columns. Import them alike.")
+    values = {name: getattr(first, name) for name in Description.model_fields}
+    notes = []
+    for names in (["environment", "eval_environment"], ["reference"]):
+        if any(getattr(other, name) != values[name] for other in others for name in names):
+            values |= dict.fromkeys(names)
+            notes.append(f"its sources differ in their {names[0]}, so it has none")
+    return Description.model_validate(values | {"source": origin, "notes": notes})

@@ -1,0 +1,82 @@
+"""Listing, verifying and removing stores."""
+
+from pathlib import Path
+from typing import Any
+
+from offline_rl._config.dataset_ids import EMBEDDED_ID
+from offline_rl._config.errors import OfflineRLError
+from offline_rl._config.files import read_json
+from offline_rl._config.paths import bundled, minari_home
+from offline_rl._data.catalogue import minari_ids, nearest, stored_ids
+from offline_rl._data.fetch import canonical_id, fetch
+from offline_rl._data.staging import staging
+from offline_rl._data.store import Store, can_be_fetched, damaged, store_path
+from offline_rl._data.writer import changed_columns
+
+
+def list_local() -> list[dict[str, Any]]:
+    """The stores, then what could become one without a network."""
+    found = {}
+    for dataset_id in stored_ids():
+        found[dataset_id] = _listing(dataset_id, "store", store_path(dataset_id))
+        try:
+            manifest = Store.open(store_path(dataset_id)).manifest
+            found[dataset_id] |= {"episodes": manifest.episodes, "transitions": manifest.transitions}
+        except OfflineRLError:
+            found[dataset_id]["where"] = "store, unreadable"
+    others = [
+        (EMBEDDED_ID, "embedded", bundled("datasets")),
+        *((i, "Minari folder", minari_home()) for i in minari_ids()),
+    ]
+    for dataset_id, where, root in others:
+        if dataset_id not in found:
+            found[dataset_id] = _listing(dataset_id, where, root / dataset_id) | _claimed_totals(root / dataset_id)
+    return list(found.values())
+
+
+def _listing(dataset_id: str, where: str, folder: Path) -> dict[str, Any]:
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    return {"dataset_id": dataset_id, "where": where, "bytes": size, "episodes": None, "transitions": None}
+
+
+def _claimed_totals(folder: Path) -> dict[str, int]:
+    try:
+        metadata = read_json(folder / "data" / "metadata.json", "")
+        return {"episodes": int(metadata["total_episodes"]), "transitions": int(metadata["total_steps"])}
+    except (OfflineRLError, KeyError, ValueError, TypeError, OverflowError):
+        return {}
+
+
+def open_local(name: str) -> Store:
+    """Like `fetch`, but looking at a dataset never starts a download."""
+    dataset_id = canonical_id(name)
+    if not (store_path(dataset_id).exists() or dataset_id == EMBEDDED_ID or (minari_home() / dataset_id).is_dir()):
+        raise _not_here(dataset_id)
+    return fetch(dataset_id)
+
+
+def verify(name: str) -> Store:
+    if not store_path(dataset_id := canonical_id(name)).exists():
+        raise _not_here(dataset_id)
+    store = Store.open(store_path(dataset_id))
+    if changed := changed_columns(store) + store.changed_metadata():
+        raise damaged(store.path, f"{', '.join(changed)} changed since it was written")
+    return store
+
+
+def remove(dataset_id: str, confirmed: bool) -> int:
+    """Returns the bytes freed. Processes that have the store open keep reading it."""
+    if not (path := store_path(dataset_id)).exists():
+        raise OfflineRLError(f"There is no store {dataset_id}.{nearest(dataset_id)} `offline-rl list` shows them.")
+    if not (confirmed or can_be_fetched(path)):
+        raise OfflineRLError(f"{dataset_id} may be the only copy of its data. Add --yes to remove it.")
+    with staging(dataset_id) as scratch:
+        size = _listing(dataset_id, "store", path)["bytes"]
+        path.rename(scratch / "new")  # Staging clears that away, now or after a crash.
+    return size
+
+
+def _not_here(dataset_id: str) -> OfflineRLError:
+    return OfflineRLError(
+        f"There is no store {dataset_id}.{nearest(dataset_id)} To download it: `offline-rl fetch {dataset_id}`."
+    )
