@@ -166,6 +166,18 @@ def test_log_that_never_terminates_is_one_truncated_episode_with_a_note(cli):
     assert "stored as truncated" in facts["notes"][0] and "last transition is dropped" in facts["notes"][1]
 
 
+@pytest.mark.parametrize("form", ["%Y-%m-%dT%H:%M:%S", "%d/%m/%Y %H:%M", "%m/%d/%Y %I:%M %p", "%d.%m.%Y", "%d %b %Y"])
+def test_dates_put_rows_in_order_unless_they_are_ambiguous(cli, form):
+    def log(*days):
+        times = pd.to_datetime([f"2024-{day}" for day in days]).strftime(form)
+        return "ep,timestamp,obs,action,reward\n" + "".join(f"0,{t},{n},.5,1\n" for n, t in enumerate(times))
+
+    imported(cli, log("04-01", "03-14", "05-02")).ok()
+    assert column("observation") == [1, 0]
+    if "/" in form:
+        imported(cli, log("04-01", "03-02")).refused("the day or the month first")
+
+
 def test_no_transition_crosses_missing_rows(cli):
     log = "ep,t,obs,action,reward\n" + "".join(f"0,{t},{t},.5,1\n" for t in (0, 1, 2, 5, 6, 7))
     assert "step counter jumps" in imported(cli, log).ok().err

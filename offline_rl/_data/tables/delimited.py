@@ -104,7 +104,11 @@ class DelimitedTable(Table):
         width, needed = len(self.header), len(_trimmed(self.header))
         for line, row in self._records(lines, self.separator, lenient):
             # Files that were joined end to end repeat their header.
-            if line <= self.header_line or row == self.header or (row[0][:1] == "#" and len(row) != width):
+            if (
+                line <= self.header_line
+                or row == self.header
+                or (len(row) != width and row[0].startswith(("#", "```")))
+            ):
                 continue
             if len(row) != width:
                 if len(row) < needed or len(_trimmed(row)) > width:

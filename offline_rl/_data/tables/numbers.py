@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from offline_rl._data.episodes import BadData
@@ -11,7 +12,7 @@ _FLAGS = {
     **dict.fromkeys(("false", "f", "no", "n", "falsch", "faux", "falso"), 0.0),
 }
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none", "-", "?", "\\n")
-_TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2019": "'", "\xa0": " ", "\u202f": " ", "\u200b": None})
+_TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2019": "'", "\u200b": None})
 
 
 def _pattern(mark: str, other: str) -> re.Pattern[str]:
@@ -23,7 +24,7 @@ _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
 def _cleaned(cell: str) -> str:
-    return cell.translate(_TYPOGRAPHY).strip().lower()
+    return unicodedata.normalize("NFKC", cell).translate(_TYPOGRAPHY).strip().lower()
 
 
 def parse_number(cell: str, decimal: str) -> float:

@@ -1,6 +1,5 @@
 """A log's rows, checked and copied to scratch space in episode order, with little in memory."""
 
-import datetime
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,8 +8,8 @@ import numpy as np
 from offline_rl._config.messages import progress
 from offline_rl._data.episodes import DROP_HINT, BadData
 from offline_rl._data.tables.mapping import LABEL_ROLES, Columns
-from offline_rl._data.tables.numbers import parse_number
 from offline_rl._data.tables.table import Chunk, Table, rows_per_chunk
+from offline_rl._data.tables.times import TimeReader
 
 FLAG_ROLES = ("terminated", "truncated", "done", "start", "end")
 HUGE = 1e12
@@ -37,6 +36,7 @@ class Spool:
         self.whole_actions = len(columns.roles["action"]) == 1
         self._invalid: list[str] = []
         self._last_episode = 0
+        self._times = TimeReader("".join(columns.roles.get("time", [])), table.row_word)
         self._fill()
         if self._invalid and not drop_invalid:
             raise BadData("; ".join(self._invalid + self.huge), f"Mend them. {DROP_HINT}")
@@ -84,7 +84,7 @@ class Spool:
         if role == "episode":
             return self._episode_indices(name, values, chunk)
         if role == "time":
-            return self._times(name, values, chunk)
+            return self._times.read(values, chunk.rows)
         if values.dtype.kind not in "biuf":
             raise BadData(f"{name!r} holds {values.dtype} values, not numbers", "Name other columns; see --help.")
         if role in FLAG_ROLES:
@@ -118,16 +118,6 @@ class Spool:
             indices.append(self.labels.setdefault(label, len(self.labels)))
         return np.array(indices)
 
-    def _times(self, name: str, values: np.ndarray, chunk: Chunk) -> np.ndarray:
-        try:
-            times = values.astype(np.float64)
-        except (ValueError, TypeError):
-            times = np.array([_time(str(value)) for value in values])
-        if (wrong := ~np.isfinite(times)).any():
-            fault = f"{self._cells(name, values, wrong, chunk)[0]}, which is neither a number nor an ISO date"
-            raise BadData(fault, "Mend it, or pass `--time none` if the rows are already in order.")
-        return times
-
     def _put_in_order(self) -> None:
         """A counting sort from one file to another, which keeps the order within each episode."""
         ordered, next_place = self.path.with_suffix(".ordered"), self.counts.cumsum() - self.counts
@@ -140,14 +130,3 @@ class Spool:
                     file.write(part.tobytes())
                     next_place[episode] += len(part)
         ordered.replace(self.path)
-
-
-def _time(text: str) -> float:
-    try:
-        return parse_number(text, "," if "," in text and "." not in text else ".")
-    except ValueError:
-        try:
-            moment = datetime.datetime.fromisoformat(text)
-        except ValueError:
-            return np.nan
-        return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
