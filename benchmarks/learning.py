@@ -1,6 +1,6 @@
 """Whether each algorithm learns: the last policy's return over seeds, on datasets that this script records.
 
-    python benchmarks/learning.py hopper --folder /tmp/learning
+    python benchmarks/learning.py --folder runs/learning
 
 It goes on from where it stopped when given the same folder.
 """
@@ -18,18 +18,18 @@ RECORD = Path(__file__).absolute().parent.parent / "datasets" / "record.py"
 MEDIUM, MIXED = "local/hopper/medium-v0", "local/hopper/mixed-v0"
 RECORDINGS = {MEDIUM: "medium", MIXED: "weak strong"}
 
-# Each row of a study is a dataset, and what follows `offline-rl train`.
-STUDIES = {
-    "hopper": [
-        (MEDIUM, "iql --preset quick"),
-        (MIXED, "iql --preset quick target_update_rate=0.05 expectile=0.9 inverse_temperature=0.5"),
-        (MEDIUM, "cql --preset quick penalty=sampled"),
-        (MIXED, "cql --preset quick penalty=sampled"),
-        (MEDIUM, "cql --preset quick penalty=exact"),
-        (MIXED, "cql --preset quick penalty=exact"),
-        (MEDIUM, "iql --preset quick inverse_temperature=3"),
-    ],
-}
+FAR_SIGHTED = "critic_learning_rate=3e-4 target_update_rate=0.05 expectile=0.9 inverse_temperature=2 max_weight=1"
+
+# A dataset, what follows `offline-rl train`, and seeds on which those settings were not chosen.
+ROWS = [
+    (MEDIUM, "cql --preset quick penalty=sampled", range(1, 4)),
+    (MEDIUM, "cql --preset quick penalty=exact", range(1, 4)),
+    (MIXED, "cql --preset quick penalty=sampled", range(1, 4)),
+    (MIXED, "cql --preset quick penalty=exact", range(1, 4)),
+    (MEDIUM, "iql --preset quick", range(5, 10)),
+    (MIXED, f"iql --preset quick {FAR_SIGHTED}", range(5, 15)),
+    (MEDIUM, "iql --preset quick inverse_temperature=3", range(5, 8)),
+]
 
 
 def offline_rl(*arguments: object) -> dict:
@@ -51,14 +51,12 @@ def final_score(folder: Path, dataset: str, arguments: str, seed: int) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("study", choices=STUDIES)
     parser.add_argument("--folder", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="the settings were chosen on seed 0")
     parser.add_argument("--parallel", type=int, default=os.cpu_count())
     args = parser.parse_args()
-    folder, rows = args.folder.absolute(), STUDIES[args.study]
+    folder = args.folder.absolute()
     os.environ.update(MINARI_DATASETS_PATH=str(folder / "minari"), OFFLINE_RL_HOME=str(folder / "home"))
-    for dataset in {dataset for dataset, _ in rows} & RECORDINGS.keys():
+    for dataset in RECORDINGS:
         if not (folder / "minari" / dataset).exists():
             subprocess.run(
                 [sys.executable, RECORD, dataset, *RECORDINGS[dataset].split()], check=True, stdout=sys.stderr
@@ -66,8 +64,10 @@ def main() -> None:
 
     print("| Dataset | Its mean return | Arguments | Last policy, mean | Each seed |\n" + "|---" * 5 + "|")
     with ThreadPoolExecutor(args.parallel) as pool:
-        pending = [[pool.submit(final_score, folder, *row, seed) for seed in args.seeds] for row in rows]
-        for (dataset, arguments), futures in zip(rows, pending, strict=True):
+        pending = [
+            [pool.submit(final_score, folder, data, words, seed) for seed in seeds] for data, words, seeds in ROWS
+        ]
+        for (dataset, arguments, _), futures in zip(ROWS, pending, strict=True):
             returns = [future.result()["mean_return"] for future in futures]
             data, each = futures[0].result()["dataset_mean_return"], ", ".join(f"{value:.0f}" for value in returns)
             print(f"| {dataset} | {data:.0f} | `{arguments}` | {statistics.mean(returns):.0f} | {each} |", flush=True)

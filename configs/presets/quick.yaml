@@ -2,13 +2,13 @@
 steps: 6000
 log_every: 250
 eval_every: 500
+hidden_width: 128
+actor_layers: 2
+critic_layers: 2
+actor_learning_rate: 1e-3
+critic_learning_rate: 1e-3
+cosine_schedule: true
 cql:
-  hidden_width: 128
-  actor_layers: 2
-  critic_layers: 2
-  actor_learning_rate: 1e-3
-  critic_learning_rate: 1e-3
-  cosine_schedule: true
   initial_entropy_weight: 3
 iql:
-  inverse_temperature: 1
+  inverse_temperature: 0.3
