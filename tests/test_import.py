@@ -178,6 +178,16 @@ def test_dates_put_rows_in_order_unless_they_are_ambiguous(cli, form):
         imported(cli, log("04-01", "03-02")).refused("the day or the month first")
 
 
+def test_rows_are_never_sorted_silently_or_by_a_doubtful_column(cli):
+    log = "ep,T,obs,action,reward\n0,21.5,1,.5,1\n0,20.25,2,.5,1\n0,22.5,3,.5,1"
+    imported(cli, log).refused("'T' is out of order", "--time none")
+    assert "sorted by 'T'" in imported(cli, log, "--time", "T").ok().err
+    assert column("observation") == [2, 1]
+
+    assert "keep the file's order" in imported(cli, log.replace("T", "time").replace("20.25", "21.5")).ok().err
+    assert column("observation") == [1, 2]
+
+
 def test_no_transition_crosses_missing_rows(cli):
     log = "ep,t,obs,action,reward\n" + "".join(f"0,{t},{t},.5,1\n" for t in (0, 1, 2, 5, 6, 7))
     assert "step counter jumps" in imported(cli, log).ok().err

@@ -52,6 +52,20 @@ def test_a_broken_server_gives_one_warning_and_a_finished_run(cli, wandb_server,
     assert wandb_server.steps(Run.open(RUN).record.id) == [10, 20, 30]
 
 
+def test_rows_that_the_server_did_not_take_are_not_called_sent(cli, wandb_server, monkeypatch):
+    wandb_server.refuses_rows = True
+    (warning,) = warnings_in(cli(*TRAIN, "steps=30"))
+    assert "offline-rl sync" in warning
+
+    with monkeypatch.context() as patch:
+        patch.setattr("offline_rl._runs.wandb_sync.UPLOAD_SECONDS", 1)
+        cli("sync", RUN).refused("Uploading run failed")
+
+    wandb_server.refuses_rows = False
+    cli("sync", RUN).ok()
+    assert wandb_server.steps(Run.open(RUN).record.id) == [10, 20, 30]
+
+
 def interrupt(arguments, number, after_rows):
     with started(*arguments) as process:
         state = RUN / "wandb" / "mirror.json"

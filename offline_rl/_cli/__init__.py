@@ -9,7 +9,7 @@ import typer
 
 from offline_rl import __version__
 from offline_rl._cli import datasets, making, reports, sweeps, training
-from offline_rl._config.errors import OfflineRLError
+from offline_rl._config.errors import explained
 from offline_rl._config.messages import note, warn_once_each
 from offline_rl._training.stopping import Stopped
 
@@ -52,21 +52,9 @@ def main() -> None:
         sys.exit(128 + stopped.cause)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    except (OfflineRLError, OSError, MemoryError, RuntimeError) as error:
-        message = _explained(error)
+    except Exception as error:
+        message = explained(error)
         if message is None or os.environ.get("OFFLINE_RL_TRACEBACK"):
             raise
         note(f"error: {message}")
         sys.exit(1)
-
-
-def _explained(error: Exception) -> str | None:
-    """None for an error that is a bug of ours, whose traceback is then worth seeing."""
-    if isinstance(error, OfflineRLError):
-        return str(error)
-    if isinstance(error, OSError):
-        where = f"{error.filename}: " if error.filename else ""
-        return f"{where}{error.strerror or error}. Check the path, its permissions and the free space, then try again."
-    if isinstance(error, MemoryError) or any(text in str(error) for text in ("allocate memory", "out of memory")):
-        return "Out of memory. Lower batch_size, hidden_width or proposals, or use a larger machine."
-    return None

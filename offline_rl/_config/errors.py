@@ -23,3 +23,15 @@ def too_new(what: object, found: object, supported: int) -> OfflineRLError:
     return OfflineRLError(
         f"{what} has format version {found}, and this offline-rl reads up to {supported}. Upgrade offline-rl."
     )
+
+
+def explained(error: BaseException) -> str | None:
+    """A message for the user; None for what is a bug of ours, whose traceback is then worth seeing."""
+    if isinstance(error, OfflineRLError):
+        return str(error)
+    if isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        return f"{where}{error.strerror or error}. Check the path, its permissions and the free space, then try again."
+    if isinstance(error, MemoryError) or any(text in str(error) for text in ("allocate memory", "out of memory")):
+        return "Out of memory. Lower batch_size, hidden_width or proposals, or use a larger machine."
+    return None

@@ -12,6 +12,8 @@ from offline_rl._data.episodes import DROP_HINT, BadData, Episode, Notes
 def checked(episode: Episode, description: Description, notes: Notes, drop_invalid: bool) -> Episode | None:
     """The episode's transitions in stored types, each with its next observation, and a flag on the last one."""
     name, fields = episode.name, description.observations
+    for text in episode.notes:
+        notes.add(name, text)
     rewards = _per_step(episode.rewards, name, "rewards")
     steps = len(rewards)
     terminations = _flags(episode.terminations, name, "terminations", steps)

@@ -29,6 +29,7 @@ class Episode:
     """Steps after which rows are missing, so that their next observation is unknown."""
     logged: tuple[int, float] | None = None
     """The length and return as logged, where some steps are no longer here."""
+    notes: tuple[str, ...] = ()
 
 
 class Source(Protocol):

@@ -1,6 +1,7 @@
 """Making stores from the user's own files and arrays."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,8 @@ from offline_rl._data.tables.table import Table
 def import_file(
     path: Path, name: str, options: Options, *, decimal: str | None = None, d4rl_name: str | None = None, force: bool
 ) -> Store:
-    if not path.exists():
-        raise OfflineRLError(f"There is no file {path}. Check the path.")
+    if not os.access(path, os.R_OK):
+        raise OfflineRLError(f"There is no readable file {path}. Check the path and its permissions.")
 
     def source(scratch: Path) -> Source:
         origin: dict[str, Any]

@@ -59,7 +59,9 @@ def _start(run: Run, threads: int, slot: int, variables: Mapping[str, str]) -> s
 def _record_end(run: Run, process: subprocess.Popen) -> None:
     """A worker records its own end, unless it was killed outright."""
     code = process.returncode
-    if code != worker.BUSY and run.status().state in ("new", "running"):
+    state = run.status().state
+    # After a requeue the status still says `stopped`, so that alone does not show that this worker wrote it.
+    if code != worker.BUSY and state not in ("finished", "failed") and not (state == "stopped" and code > 128):
         if -code in STOP_SIGNALS:  # Before it could handle them, and so before it had anything to save.
             run.set_status(state="stopped", reason=signal.Signals(-code).name)
         elif code < 0:

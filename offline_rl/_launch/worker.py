@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from offline_rl._config.errors import OfflineRLError
+from offline_rl._config.errors import explained
 from offline_rl._config.messages import note
 from offline_rl._runs.folder import Run, RunBusy
 from offline_rl._training import jobs
@@ -19,8 +19,10 @@ def main(path: Path, threads: int) -> int:
         jobs.train(Run.open(path), lock_wait=LOCK_SECONDS, most_threads=threads)
     except Stopped as stopped:
         return 128 + stopped.cause
-    except OfflineRLError as error:
-        note(f"error: {error}")
+    except Exception as error:
+        if not (message := explained(error)):
+            raise
+        note(f"error: {message}")
         return BUSY if isinstance(error, RunBusy) else 1
     return 0
 

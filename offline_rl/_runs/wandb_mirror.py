@@ -119,7 +119,9 @@ class Mirror:
             mode="online" if online else "offline",
             resume="allow",
             reinit="create_new",
-            settings=wandb.Settings(**_QUIET, disable_git=True, init_timeout=5, finish_timeout=finish_seconds),
+            settings=wandb.Settings(
+                **_QUIET, disable_git=True, init_timeout=5, finish_timeout=finish_seconds, finish_timeout_raises=True
+            ),
         )
         self.remote.define_metric("*", step_metric="step")
         self.online = online

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offline_rl._config.errors import OfflineRLError, first_line
+from offline_rl._config.errors import OfflineRLError, explained, first_line
 from offline_rl._config.manifest import Manifest
 from offline_rl._config.messages import copied_to, note, warn
 from offline_rl._config.resolve import resolve
@@ -107,9 +107,7 @@ def train(run: Run, settings: Settings | None = None, lock_wait: float = 1, most
             raise
         except Exception as error:
             with contextlib.suppress(OSError):
-                run.set_status(
-                    state="failed", reason=str(error) if isinstance(error, OfflineRLError) else first_line(error)
-                )
+                run.set_status(state="failed", reason=explained(error) or first_line(error))
             raise
         run.set_status(state="finished", reason=None)
 

@@ -13,7 +13,7 @@ class WandbServer(Loopback):
 
     def __init__(self):
         super().__init__()
-        self.fault = None
+        self.fault, self.refuses_rows = None, False
         self.runs, self.history = {}, {}
 
     def steps(self, run_id):
@@ -32,6 +32,8 @@ class WandbServer(Loopback):
         except ValueError:
             return request.reply(200, {})
         if request.path.endswith("/file_stream"):
+            if self.refuses_rows:
+                return request.reply(429, {})
             chunk = (body.get("files") or {}).get("wandb-history.jsonl", {"offset": 0, "content": []})
             rows = self.history.setdefault(request.path.split("/")[-2], {})
             rows.update(enumerate(map(json.loads, chunk["content"]), chunk["offset"]))

@@ -76,6 +76,10 @@ def map_columns(names: Sequence[str], given: Mapping[str, str | None]) -> Column
     return Columns({role: roles[role] for role in order if roles[role]}, [name for name in names if name not in used])
 
 
+def is_clock(name: str) -> bool:
+    return re.search("time(_?stamp)?$", plain_name(name)) is not None
+
+
 def _flag(role: str) -> str:
     return {"done": "--terminated", "start": "--episode", "end": "--episode"}.get(role, f"--{role.replace('_', '-')}")
 
@@ -138,7 +142,7 @@ def _successors(observations: Sequence[str], free: Mapping[str, str]) -> list[st
 
 def _scalar(role: str, matches: list[str]) -> list[str]:
     if role == "time":  # A step counter beside a clock: both give the same order, and the counter shows gaps too.
-        matches = [name for name in matches if not re.search("time(_?stamp)?$", plain_name(name))] or matches
+        matches = [name for name in matches if not is_clock(name)] or matches
     if len(matches) > 1:
         raise BadData(f"the {role} column could be {' or '.join(matches)}", f"Name it with {_flag(role)}.")
     return matches

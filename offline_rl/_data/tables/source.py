@@ -1,7 +1,7 @@
-"""A table as a source: from rows to episodes."""
+"""A table as a source: its spaces, and its episodes' values."""
 
 import dataclasses
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from offline_rl._data.environment import build_environment
 from offline_rl._data.episodes import BadData, Episode
 from offline_rl._data.space_fields import described
 from offline_rl._data.tables.mapping import map_columns
+from offline_rl._data.tables.splitting import Splitter
 from offline_rl._data.tables.spool import Spool
 from offline_rl._data.tables.table import Table
 
@@ -51,6 +52,7 @@ class TableSource:
         self.infos = [name for name in columns.unused if options.infos and name.lower().startswith("info")]
         note("\n".join([f"Read as {table.format}:", *columns.lines()]))
         self.spool = Spool(table, columns, self.infos, scratch / "rows", options.drop_invalid)
+        self.splitter = Splitter(self.spool, time_was_named=bool(options.columns.get("time")))
         self.expected_steps = int(self.spool.counts.sum())
         self._notes = [*options.notes, *(f"{cell}, which is suspiciously large" for cell in self.spool.huge)]
         if self.spool.interleaved:
@@ -63,7 +65,7 @@ class TableSource:
         self.description = self._describe(origin | {"columns": self.roles})
 
     def episodes(self) -> Generator[Episode, None, None]:
-        for records in self._in_time_order() if self.roles.keys() >= {"episode", "time"} else self._in_file_order():
+        for records in self.splitter.episodes():
             yield self._episode(records)
 
     def _describe(self, origin: dict[str, Any]) -> Description:
@@ -133,57 +135,11 @@ class TableSource:
             return [arrays[self._keys.index(key)] for key in sorted(self._keys)] if by_key else arrays
         return arrays if len(arrays) == 1 else [np.hstack([array.reshape(len(array), -1) for array in arrays])]
 
-    def _column(self, records: np.ndarray, role: str) -> np.ndarray:
-        return records[self.spool.fields[self.roles[role][0]]] if role in self.roles else np.zeros(len(records), bool)
-
-    def _flagged_ends(self, records: np.ndarray) -> np.ndarray:
-        # d3rlpy sets `terminals` on an episode's last two rows, and robomimic on every row after a success.
-        roles = [] if self.table.episodic else ["end"] if "end" in self.roles else ["terminated", "done"]
-        return np.logical_or.reduce([self._column(records, role) for role in (*roles, "truncated")])
-
-    def _beginnings(self, records: np.ndarray) -> np.ndarray:
-        """Whether each row but the first begins an episode."""
-        return (
-            self._flagged_ends(records)[:-1] | self._column(records, "start")[1:] | (np.diff(records["episode"]) != 0)
-        )
-
-    def _groups(self, by_flags: bool) -> Iterator[np.ndarray]:
-        pending: list[np.ndarray] = []
-        for block in self.spool.blocks():
-            joined = np.concatenate([pending[-1][-1:] if pending else block[:1], block])
-            begins = self._beginnings(joined) if by_flags else np.diff(joined["episode"]) != 0
-            begins[0] &= bool(pending)
-            first, *others = np.split(block, np.flatnonzero(begins))
-            pending.append(first)
-            for part in others:
-                yield np.concatenate(pending)
-                pending = [part]
-        yield np.concatenate(pending)
-
-    def _in_file_order(self) -> Iterator[np.ndarray]:
-        return self._groups(by_flags=True)
-
-    def _in_time_order(self) -> Iterator[np.ndarray]:
-        for group in self._groups(by_flags=False):
-            group = group[self._column(group, "time").argsort(kind="stable")]
-            self._require_rising_time(group)
-            yield from np.split(group, np.flatnonzero(self._beginnings(group)) + 1)
-
-    def _require_rising_time(self, records: np.ndarray) -> None:
-        if "time" in self.roles and (stuck := np.diff(self._column(records, "time")) <= 0).any():
-            before, after = records["row"][stuck.argmax() :][:2]
-            raise BadData(
-                f"{self.roles['time'][0]!r} does not rise from {self.table.row_word} {before} to {after}, "
-                "in one episode",
-                "Remove repeated rows, name the episodes' column with --episode, or pass `--time none`.",
-            )
-
     def _episode(self, records: np.ndarray) -> Episode:
-        self._require_rising_time(records)
-        truncations = self._column(records, "truncated").copy()
-        done = self._column(records, "done") & ~truncations
-        terminations = self._column(records, "terminated").copy() if "terminated" in self.roles else done
-        if not terminations[-1] and any(self._column(records, role)[-1] for role in ("done", "end")):
+        truncations = self.spool.column(records, "truncated").copy()
+        done = self.spool.column(records, "done") & ~truncations
+        terminations = self.spool.column(records, "terminated").copy() if "terminated" in self.roles else done
+        if not terminations[-1] and any(self.spool.column(records, role)[-1] for role in ("done", "end")):
             truncations[-1] = True
         if self.options.time_limit and len(records) >= self.options.time_limit:
             terminations[-1], truncations[-1] = False, True
@@ -192,7 +148,7 @@ class TableSource:
         if "next_observation" in self.roles:
             following = self._vectors(records, "next_observation")
         else:
-            skipped = self._before_gaps(records)
+            skipped = self.splitter.before_gaps(records)
             if terminations[
                 -1
             ]:  # Nothing is bootstrapped from it, so the last observation can stand in for its successor.
@@ -202,19 +158,14 @@ class TableSource:
             f"episode at {self.table.row_word} {records['row'][0]}",
             observations,
             self._vectors(records, "action"),
-            self._column(records, "reward"),
+            self.spool.column(records, "reward"),
             terminations,
             truncations,
             next_observations=following,
             infos=infos,
             skipped=skipped,
+            notes=self.splitter.notes(records),
         )
-
-    def _before_gaps(self, records: np.ndarray) -> np.ndarray | None:
-        """Where a step counter jumps, the following row is not the next observation."""
-        steps = np.diff(self._column(records, "time").astype(float))
-        is_counter = len(steps) and (steps % 1 == 0).all() and np.median(steps) == 1
-        return np.append(steps > 1, False) if is_counter else None
 
 
 def _box(example: np.ndarray) -> spaces.Box:

@@ -21,7 +21,7 @@ class Spool:
     """Records hold one field for each column used, `row`, and `episode`, the index of its label."""
 
     def __init__(self, table: Table, columns: Columns, extra: list[str], path: Path, drop_invalid: bool) -> None:
-        self.table, self.path = table, path
+        self.table, self.columns, self.path = table, columns.roles, path
         self.roles = {name: role for role, names in columns.roles.items() for name in names} | dict.fromkeys(
             extra, "info"
         )
@@ -47,6 +47,10 @@ class Spool:
         with self.path.open("rb") as file:
             while len(block := np.fromfile(file, self.dtype, rows_per_chunk(self.dtype.itemsize))):
                 yield block
+
+    def column(self, records: np.ndarray, role: str) -> np.ndarray:
+        """The role's one column; all false if the log has none."""
+        return records[self.fields[self.columns[role][0]]] if role in self.columns else np.zeros(len(records), bool)
 
     def _fill(self) -> None:
         rows, text = 0, [name for name, role in self.roles.items() if role in LABEL_ROLES]
