@@ -1,5 +1,6 @@
 """The report, from top to bottom."""
 
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -142,13 +143,19 @@ def _provenance(study: Study) -> Iterator[Block]:
     yield Table(["Dataset", "Episodes", "Transitions", "Fingerprint"], rows, numbers=(1, 2), code=[3])
 
     yield Heading("Runs")
+    root = os.path.commonpath([result.run.path.resolve().parent for result in study.results])
     rows = []
     for result in study.results:
         state = result.state + ("" if result.finished else f" at update {result.status.step:,}")
         state += f": {result.status.reason}" if result.status.state == "failed" else ""
         state += "; a repeat, left out" if result in study.repeats else ""
         rows.append(
-            [result.run.path.resolve().name, state, number(result.score(study.choice)), _command(result.settings)]
+            [
+                str(result.run.path.resolve().relative_to(root)),
+                state,
+                number(result.score(study.choice)),
+                _command(result.settings),
+            ]
         )
     yield Table(["Run", "State", "Score", "Command that reproduces it"], rows, numbers=[2], code=[3])
     attempts = [attempt for result in study.results for attempt in result.run.attempts.read()]
