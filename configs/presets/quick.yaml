@@ -12,3 +12,15 @@ cql:
   initial_entropy_weight: 3
 iql:
   inverse_temperature: 0.3
+calql:
+  initial_entropy_weight: 3
+rebrac:
+  batch_size: 256
+  normalize_observations: true
+  actor_cloning_weight: 0.3
+td3bc:
+  value_weight: 1
+sac:
+  warmup_env_steps: 1000
+dqn:
+  epsilon_env_steps: 2000

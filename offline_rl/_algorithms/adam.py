@@ -27,27 +27,31 @@ class Adam(nn.Module):
         self.groups[group].rate.copy_(factor * self.groups[group].initial_rate)
 
     def step(self) -> None:
-        """Apply the gradients, then drop them."""
-        steps = self.steps.add_(1).float()
+        """Apply the gradients, then drop them. A group that has none sits the step out."""
+        self.steps.add_(1)
         for group in self.groups.values():
-            group.step(steps)
+            if group.weights[0].grad is not None:
+                group.step()
 
 
 class _Group(nn.Module):
     rate: Tensor
+    steps: Tensor
 
     def __init__(self, parameters: Iterable[nn.Parameter], rate: float) -> None:
         super().__init__()
         self.weights: list[Tensor] = list(parameters)
         self.initial_rate = rate
         self.register_buffer("rate", torch.tensor(rate), persistent=False)
+        self.register_buffer("steps", torch.zeros(()))
         for index, weight in enumerate(self.weights):
             self.register_buffer(f"mean{index}", torch.zeros_like(weight))
             self.register_buffer(f"square{index}", torch.zeros_like(weight))
 
     @torch.no_grad()
-    def step(self, steps: Tensor) -> None:
-        _, *moments = self.buffers(recurse=False)
+    def step(self) -> None:
+        _, steps, *moments = self.buffers(recurse=False)
+        steps.add_(1)
         torch._fused_adam_(
             self.weights,
             # The kernel walks raw memory, so a gradient must be laid out like its weight; autograd sees to that.

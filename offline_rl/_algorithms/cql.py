@@ -9,16 +9,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from offline_rl._algorithms.adam import Adam
-from offline_rl._algorithms.base import Algorithm, Metrics, frozen_copy, summed
+from offline_rl._algorithms.base import EVERYTHING, Due, Losses, Metrics, backward, summed
 from offline_rl._algorithms.gaussians import squashed_log_density, squashed_sample
-from offline_rl._batch import Batch
+from offline_rl._algorithms.sac import SAC
+from offline_rl._batch import ABSENT, Batch
 from offline_rl._config.settings import CQLSettings
-from offline_rl._nets.heads import Critics, SquashedGaussianActor
+from offline_rl._nets.encoder import Shapes
 
 # On a CPU, this many state-action pairs keep their activations in cache.
 CHUNK_PAIRS = 1024
 MAX_MULTIPLIER = 1e6
+AUTOMATIC_WEIGHT = 10
 
 
 class Noise(NamedTuple):
@@ -34,14 +35,15 @@ class CriticRows(NamedTuple):
 
     observation: Tensor  # [B, S]
     action: Tensor  # [B, A]
-    td_target: Tensor  # [B]
+    td_target: Tensor  # [B], or absent where a sampler takes the TD term
     proposals: Tensor  # [B, M, A]
     log_density: Tensor  # [B, M]
+    floor: Tensor  # [B, M] under each proposal's Q, or absent
 
 
-def proposal_logits(q_proposed: Tensor, log_density: Tensor, temperature: float) -> Tensor:
-    """Importance-weighted terms of the integral of exp(Q / T) over actions. [K, B, M], [B, M] -> [K, B, M]."""
-    return q_proposed / temperature - log_density
+def proposal_logits(q_proposed: Tensor, rows: CriticRows, temperature: float) -> Tensor:
+    """Importance-weighted terms of the integral of exp(Q / T) over actions. [K, B, M] -> [K, B, M]."""
+    return (q_proposed.maximum(rows.floor) if len(rows.floor) else q_proposed) / temperature - rows.log_density
 
 
 def systematic_draws(probabilities: Tensor, offset: Tensor, count: int) -> Tensor:
@@ -54,26 +56,15 @@ def systematic_draws(probabilities: Tensor, offset: Tensor, count: int) -> Tenso
     return torch.searchsorted(probabilities[..., :-1].cumsum(dim=-1), positions, right=True)
 
 
-class CQL(Algorithm):
+class CQL(SAC):
+    CRITIC_START = "orthogonal", 0.01
     settings: CQLSettings
-    actor: SquashedGaussianActor
 
-    def __init__(
-        self, settings: CQLSettings, observation_size: int, action_size: int, generator: torch.Generator
-    ) -> None:
-        super().__init__(settings, observation_size, action_size, generator)
-        self.actor = SquashedGaussianActor(observation_size, action_size, settings.hidden_width, settings.actor_layers)
-        self.critics = Critics(observation_size, action_size, settings.hidden_width, settings.critic_layers)
-        self.actor.mlp.initialise(generator, "uniform", last_gain=0.01)
-        self.critics.mlp.initialise(generator, "orthogonal", last_gain=0.01)
-        self.target_critics = frozen_copy(self.critics)
-        self.log_entropy_weight = nn.Parameter(torch.tensor(math.log(settings.initial_entropy_weight)))
-        self.log_multiplier = nn.Parameter(torch.tensor(0.0), requires_grad=settings.target_gap is not None)
-        multiplier = [self.log_multiplier] if self.log_multiplier.requires_grad else []
-        self.optimiser = Adam(
-            actor=([*self.actor.parameters(), self.log_entropy_weight], settings.actor_learning_rate),
-            critics=([*self.critics.parameters(), *multiplier], settings.critic_learning_rate),
-        )
+    def __init__(self, settings: CQLSettings, shapes: Shapes, generator: torch.Generator) -> None:
+        log_multiplier = nn.Parameter(torch.tensor(0.0), requires_grad=settings.target_gap is not None)
+        super().__init__(settings, shapes, generator, [log_multiplier] if log_multiplier.requires_grad else [])
+        self.log_multiplier = log_multiplier
+        self.weight = AUTOMATIC_WEIGHT if settings.conservative_weight == "auto" else settings.conservative_weight
 
     def draw_noise(self, batch: Batch, generator: torch.Generator | None) -> Noise:
         (states, action_size), count, empty = batch.action.shape, self.settings.proposals, batch.action.new_empty
@@ -85,45 +76,49 @@ class CQL(Algorithm):
             resampling=empty(self.critics.mlp.members, states).uniform_(generator=generator),
         )
 
-    def actor_losses(self, batch: Batch, mean: Tensor, log_std: Tensor, noise: Noise) -> tuple[Metrics, Metrics]:
-        """The actor's and the entropy weight's losses, and other figures to log."""
-        action, log_density = squashed_sample(mean, log_std, noise.actor)
-        objective = self.critics(batch.observation, action, frozen=True).min(dim=0).values
-        if self.settings.warm_start_steps:
-            cloning = self.optimiser.steps < self.settings.warm_start_steps
-            objective = torch.where(cloning, squashed_log_density(mean, log_std, batch.action), objective)
-        entropy_weight, entropy = self.log_entropy_weight.detach().exp(), -log_density.mean()
-        losses = {
-            "actor_loss": -entropy_weight * entropy - objective.mean(),
-            "entropy_weight_loss": self.log_entropy_weight * (entropy.detach() + action.shape[-1]),
-        }
-        return losses, {"entropy": entropy.detach(), "entropy_weight": entropy_weight}
+    def actor_objective(self, batch: Batch, action: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+        objective = super().actor_objective(batch, action, mean, log_std)
+        if not self.settings.warm_start_steps:
+            return objective
+        cloning = self.optimiser.steps < self.settings.warm_start_steps
+        return torch.where(cloning, squashed_log_density(mean, log_std, batch.action), objective)
+
+    def next_value(self, batch: Batch, noise: Noise, next_policy: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        mean, log_std = next_policy or self.actor(batch.next_observation)
+        actions, log_density = squashed_sample(mean[:, None], log_std[:, None], noise.backup)
+        value, best = self.target_critics.score(batch.next_observation, actions).amin(dim=0).max(dim=-1)
+        if self.settings.soft_backup:
+            value -= self.log_entropy_weight.exp() * log_density.gather(1, best[:, None]).squeeze(1)
+        return value
+
+    def proposal_floor(self, batch: Batch) -> Tensor:
+        return ABSENT
 
     @torch.no_grad()
-    def critic_rows(self, batch: Batch, mean: Tensor, log_std: Tensor, noise: Noise) -> CriticRows:
+    def critic_rows(self, batch: Batch, mean: Tensor, log_std: Tensor, noise: Noise, td: bool = True) -> CriticRows:
         """The TD targets and the proposed actions, given the policy at s."""
-        next_mean, next_log_std = self.actor(batch.next_observation)
-        next_actions, next_log_density = squashed_sample(next_mean[:, None], next_log_std[:, None], noise.backup)
-        next_value, best = self.target_critics.score(batch.next_observation, next_actions).amin(dim=0).max(dim=-1)
-        if self.settings.soft_backup:
-            next_value -= self.log_entropy_weight.exp() * next_log_density.gather(1, best[:, None]).squeeze(1)
-
+        next_mean, next_log_std = next_policy = self.actor(batch.next_observation)
+        td_target = ABSENT
+        if td:
+            next_value = self.next_value(batch, noise, next_policy)
+            td_target = batch.reward.addcmul(batch.continues, next_value, value=self.settings.discount)
         means, log_stds = torch.stack([mean, next_mean]), torch.stack([log_std, next_log_std])
         actions, log_density = squashed_sample(means[:, :, None], log_stds[:, :, None], noise.policy)
         uniform_log_density = torch.full_like(log_density[0], -mean.shape[-1] * math.log(2))
         return CriticRows(
             observation=batch.observation,
             action=batch.action,
-            td_target=batch.reward.addcmul(batch.continues, next_value, value=self.settings.discount),
+            td_target=td_target,
             proposals=torch.cat([noise.uniform, *actions], dim=1),
             log_density=torch.cat([uniform_log_density, *log_density], dim=1),
+            floor=self.proposal_floor(batch),
         )
 
     def exact_values(self, rows: CriticRows) -> tuple[Tensor, Tensor]:
         """Q of the logged action, and the soft maximum of Q over the proposals. Each [K, B]."""
         temperature = self.settings.penalty_temperature
         q = self.critics.score(rows.observation, torch.cat([rows.action[:, None], rows.proposals], dim=1))
-        return q[..., 0], temperature * proposal_logits(q[..., 1:], rows.log_density, temperature).logsumexp(dim=-1)
+        return q[..., 0], temperature * proposal_logits(q[..., 1:], rows, temperature).logsumexp(dim=-1)
 
     def sampled_values(self, rows: CriticRows, offset: Tensor) -> tuple[Tensor, Tensor]:
         """The same values as `exact_values`, with an unbiased estimate of the soft maximum's gradient.
@@ -133,46 +128,47 @@ class CQL(Algorithm):
         temperature, members = self.settings.penalty_temperature, len(offset)
         with torch.no_grad():
             q_proposed = torch.cat([self.critics.score(c.observation, c.proposals) for c in _chunks(rows)], dim=1)
-            logits = proposal_logits(q_proposed, rows.log_density, temperature)
+            logits = proposal_logits(q_proposed, rows, temperature)
             soft_maximum = temperature * logits.logsumexp(dim=-1)
             chosen = systematic_draws(logits.softmax(dim=-1), offset, self.settings.penalty_draws)
             drawn = rows.proposals[None].take_along_dim(chosen[..., None], dim=2)
         logged = rows.action[:, None].expand(members, -1, -1, -1)
         q = self.critics.score(rows.observation, torch.cat([logged, drawn], dim=2))
-        q_drawn = q[..., 1:].mean(dim=-1)
+        q_drawn = q[..., 1:]
+        if len(rows.floor):
+            q_drawn = q_drawn.maximum(rows.floor[None].take_along_dim(chosen, dim=2))
+        q_drawn = q_drawn.mean(dim=-1)
         return q[..., 0], soft_maximum + (q_drawn - q_drawn.detach())
 
-    def critic_losses(self, q: Tensor, soft_maximum: Tensor, td_target: Tensor) -> tuple[Metrics, Metrics]:
-        """The critics' and the Lagrange multiplier's losses, and other figures to log. All are means over states."""
+    def critic_losses(self, q: Tensor, soft_maximum: Tensor, td_target: Tensor) -> Losses:
+        """The critics' and the Lagrange multiplier's losses. All are means over states."""
         settings, gap = self.settings, soft_maximum - q
         if settings.gap_floor is not None:
             gap = gap.clamp(min=settings.gap_floor)
         mean_gap = gap.mean()
-        losses = {"td_loss": (q - td_target).square().sum(dim=0).mean()}
+        losses = {"td_loss": (q - td_target).square().sum(dim=0).mean()} if len(td_target) else {}
         figures = {"q": q.detach().mean(), "gap": mean_gap.detach()}
         if settings.target_gap is None:
-            losses["conservative_loss"] = settings.conservative_weight * len(q) * mean_gap
+            losses["conservative_loss"] = self.weight * len(q) * mean_gap
         else:
             multiplier = self.log_multiplier.exp().clamp(max=MAX_MULTIPLIER)
-            excess = settings.conservative_weight * (mean_gap - settings.target_gap)
+            excess = self.weight * (mean_gap - settings.target_gap)
             losses["conservative_loss"] = multiplier.detach() * len(q) * excess
             losses["multiplier_loss"] = -multiplier * excess.detach()
             figures["multiplier"] = multiplier.detach()
         return losses, figures
 
-    def backward(self, batch: Batch, noise: Noise) -> Metrics:
+    def backward(self, batch: Batch, noise: Noise, due: Due = EVERYTHING) -> Metrics:
         mean, log_std = self.actor(batch.observation)
-        rows = self.critic_rows(batch, mean, log_std, noise)
-        losses, figures = self.actor_losses(batch, mean, log_std, noise)
-        summed(losses.values()).backward()
-        metrics = {name: loss.detach() for name, loss in losses.items()} | figures
+        rows = self.critic_rows(batch, mean, log_std, noise, due.td)
+        metrics = backward(self.actor_losses(batch, mean, log_std, noise.actor))
 
         # The exact penalty goes forward and back a chunk at a time. Its gradients add up to the whole batch's.
         exact = self.settings.penalty == "exact"
         for chunk in _chunks(rows) if exact else [rows]:
             values = self.exact_values(chunk) if exact else self.sampled_values(chunk, noise.resampling)
             losses, figures = self.critic_losses(*values, chunk.td_target)
-            share = len(chunk.td_target) / len(rows.td_target)
+            share = len(chunk.action) / len(rows.action)
             (share * summed(losses.values())).backward()
             for name, value in (losses | figures).items():
                 metrics[name] = share * value.detach() + metrics.get(name, 0)
@@ -182,4 +178,5 @@ class CQL(Algorithm):
 def _chunks(rows: CriticRows) -> list[CriticRows]:
     states, proposals = rows.log_density.shape
     count = math.ceil(states * proposals / CHUNK_PAIRS) if rows.log_density.is_cpu else 1
-    return [CriticRows(*columns) for columns in zip(*(column.chunk(count) for column in rows), strict=True)]
+    size = math.ceil(states / count)
+    return [CriticRows(*(column[start : start + size] for column in rows)) for start in range(0, states, size)]

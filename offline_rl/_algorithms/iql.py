@@ -1,15 +1,15 @@
-"""Implicit Q-learning (Kostrikov, Nair and Levine 2022)."""
+"""Implicit Q-learning (Kostrikov, Nair and Levine 2022), for continuous or discrete actions."""
 
 import torch
 from torch import Tensor
 
 from offline_rl._algorithms.adam import Adam
-from offline_rl._algorithms.base import Algorithm, Metrics, frozen_copy, summed
+from offline_rl._algorithms.base import EVERYTHING, CriticAlgorithm, Due, Losses, joined
 from offline_rl._algorithms.gaussians import gaussian_log_density
 from offline_rl._batch import Batch
 from offline_rl._config.settings import IQLSettings
-from offline_rl._nets.heads import Critics, GaussianActor
-from offline_rl._nets.mlp import StackedMLP
+from offline_rl._nets.encoder import Shapes
+from offline_rl._nets.heads import CategoricalActor, GaussianActor, Network, chosen, critics_for
 
 
 def expectile_loss(advantage: Tensor, expectile: float) -> Tensor:
@@ -23,21 +23,19 @@ def advantage_weight(advantage: Tensor, inverse_temperature: float, max_weight: 
     return (inverse_temperature * advantage.detach()).exp().clamp(max=max_weight)
 
 
-class IQL(Algorithm):
+class IQL(CriticAlgorithm):
     settings: IQLSettings
-    actor: GaussianActor
 
-    def __init__(
-        self, settings: IQLSettings, observation_size: int, action_size: int, generator: torch.Generator
-    ) -> None:
-        super().__init__(settings, observation_size, action_size, generator)
-        self.actor = GaussianActor(observation_size, action_size, settings.hidden_width, settings.actor_layers)
-        self.critics = Critics(observation_size, action_size, settings.hidden_width, settings.critic_layers)
-        self.state_value = StackedMLP(1, observation_size, settings.hidden_width, settings.critic_layers, 1)
-        self.actor.mlp.initialise(generator, "uniform", last_gain=0.01)
-        self.critics.mlp.initialise(generator, "uniform", last_gain=1)
-        self.state_value.initialise(generator, "uniform", last_gain=1)
-        self.target_critics = frozen_copy(self.critics)
+    def __init__(self, settings: IQLSettings, shapes: Shapes, generator: torch.Generator) -> None:
+        super().__init__(settings, shapes, generator)
+        kind = CategoricalActor if shapes.discrete else GaussianActor
+        self.actor = kind(shapes, settings.hidden_width, settings.actor_layers)
+        self.critics = critics_for(shapes, settings.hidden_width, settings.critic_layers)
+        self.state_value = Network(shapes, settings.hidden_width, settings.critic_layers, outputs=1)
+        self.actor.initialise(generator, last_gain=0.01)
+        self.critics.initialise(generator)
+        self.state_value.initialise(generator)
+        self.target_critics = self.target_of(self.critics)
         self.optimiser = Adam(
             actor=(self.actor.parameters(), settings.actor_learning_rate),
             critics=([*self.critics.parameters(), *self.state_value.parameters()], settings.critic_learning_rate),
@@ -51,29 +49,24 @@ class IQL(Algorithm):
         shape = self.settings.actor_layers, len(batch.reward), self.settings.hidden_width
         return list(batch.reward.new_empty(shape).bernoulli_(keep, generator=generator) / keep)
 
-    def losses(self, batch: Batch, noise: list[Tensor]) -> tuple[Metrics, Metrics]:
-        """The losses to minimise, and other figures to log."""
-        settings = self.settings
+    def next_value(self, batch: Batch, noise: list[Tensor]) -> Tensor:
+        return self.state_value.outputs(batch.next_observation).view(-1)
+
+    def log_density(self, batch: Batch, noise: list[Tensor]) -> Tensor:
+        policy = self.actor(batch.observation, noise)
+        if self.actor.shapes.discrete:
+            return chosen(policy, batch.action)
+        return gaussian_log_density(policy[0], policy[1], batch.action)
+
+    def losses(self, batch: Batch, noise: list[Tensor], due: Due = EVERYTHING) -> Losses:
+        settings, td = self.settings, self.td_losses(batch, noise, due)
         with torch.no_grad():
             target_q = self.target_critics(batch.observation, batch.action).amin(dim=0)
-            next_value = self.state_value(batch.next_observation).view(-1)
-            td_target = batch.reward.addcmul(batch.continues, next_value, value=settings.discount)
-
-        q = self.critics(batch.observation, batch.action)
-        value = self.state_value(batch.observation).view(-1)
+        value = self.state_value.outputs(batch.observation).view(-1)
         advantage = target_q - value
         weight = advantage_weight(advantage, settings.inverse_temperature, settings.max_weight)
-        mean, log_std = self.actor(batch.observation, noise)
-        log_density = gaussian_log_density(mean, log_std, batch.action)
-
         losses = {
-            "td_loss": (q - td_target).square().sum(dim=0).mean(),
             "value_loss": expectile_loss(advantage, settings.expectile).mean(),
-            "actor_loss": -(weight * log_density).mean(),
+            "actor_loss": -(weight * self.log_density(batch, noise)).mean(),
         }
-        return losses, {"q": q.detach().mean(), "value": value.detach().mean(), "advantage_weight": weight.mean()}
-
-    def backward(self, batch: Batch, noise: list[Tensor]) -> Metrics:
-        losses, figures = self.losses(batch, noise)
-        summed(losses.values()).backward()
-        return {name: loss.detach() for name, loss in losses.items()} | figures
+        return joined(td, (losses, {"value": value.detach().mean(), "advantage_weight": weight.mean()}))

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from offline_rl._cli.datasets import DropInvalid, Infos, show_stores
-from offline_rl._cli.shared import Json, show
+from offline_rl._cli.shared import Json, WhichPolicy, show
 from offline_rl._config.errors import OfflineRLError
 
 app = typer.Typer()
@@ -83,27 +83,32 @@ def collect(
     name: Name,
     env: Annotated[str | None, typer.Option(metavar="ID", help="Act at random in this Gymnasium environment.")] = None,
     run: Annotated[Path | None, typer.Option(metavar="DIR", help="Act with this run's policy.")] = None,
+    replay: Annotated[Path | None, typer.Option(metavar="DIR", help="Save what this online run saw.")] = None,
     episodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="[default: 100, without --steps]")] = None,
     steps: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Whole episodes, until this many steps.")
     ] = None,
-    policy: Annotated[Literal["last", "best"], typer.Option(help="Which of the run's policies.")] = "last",
-    noise: Annotated[float, typer.Option(min=0, help="Gaussian action noise, in half-ranges of the action.")] = 0.1,
+    policy: WhichPolicy = "last",
+    noise: Annotated[
+        float, typer.Option(min=0, help="In half-ranges of the action; if discrete, a probability.")
+    ] = 0.1,
     seed: Seed = 0,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Record a dataset from a random policy or a trained run."""
+    """Record a dataset from a random policy or a trained run, or save an online run's experience."""
     from offline_rl._data.environment import registered_spec
     from offline_rl._data.staging import create
     from offline_rl._runs.folder import Run
-    from offline_rl._training.collecting import Recording, policy_recording, random_recording
+    from offline_rl._training.collecting import Recording, Replay, policy_recording, random_recording
 
-    if bool(env) == bool(run):
-        raise OfflineRLError("Pass one of --env, for a random policy, and --run, for a trained one.")
+    if sum(map(bool, (env, run, replay))) != 1:
+        raise OfflineRLError("Pass one of --env for a random policy, --run for a trained one, and --replay.")
     amount = episodes or (None if steps else 100), steps, seed
 
-    def source(_scratch: Path) -> Recording:
+    def source(_scratch: Path) -> Recording | Replay:
+        if replay:
+            return Replay(Run.open(replay), episodes, steps)
         if run:
             return policy_recording(Run.open(run), policy, noise, *amount)
         return random_recording(registered_spec(str(env)), *amount)

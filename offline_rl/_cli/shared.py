@@ -15,6 +15,7 @@ Presets = Annotated[
 ]
 Config = Annotated[Path | None, typer.Option(help="A YAML file of settings, applied after the presets.")]
 Steps = Annotated[str | None, typer.Option(metavar="N", help="Updates to train for.")]
+WhichPolicy = Annotated[str, typer.Option(metavar="WHICH", help="last, best, or the update that one was kept at.")]
 Wandb = Annotated[
     bool | None, typer.Option("--wandb/--no-wandb", help="Mirror the metrics to W&B.", show_default=False)
 ]

@@ -12,7 +12,12 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-Algorithm = Annotated[str, typer.Argument(metavar="ALGO", help="cql or iql.")]
+Algorithm = Annotated[
+    str, typer.Argument(metavar="ALGO", help="cql, iql, bc, td3bc, rebrac, calql; online, sac or dqn.")
+]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+Seed = Annotated[str | None, typer.Option(metavar="N", help="The run's seed.")]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="[default: a new folder under ./runs]")]
 
 
 @app.command()
@@ -20,9 +25,10 @@ def train(
     algorithm: Algorithm,
     overrides: Overrides = None,
     dataset: Annotated[str | None, typer.Option(metavar="ID", help="[default: mujoco/hopper/expert-v0]")] = None,
+    env: Annotated[str | None, typer.Option(metavar="ID", help="For sac and dqn, a Gymnasium environment.")] = None,
     steps: Steps = None,
-    seed: Annotated[str | None, typer.Option(metavar="N", help="The run's seed.")] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="[default: a new folder under ./runs]")] = None,
+    seed: Seed = None,
+    out: Out = None,
     presets: Presets = None,
     config: Config = None,
     wandb: Wandb = None,
@@ -32,7 +38,7 @@ def train(
     from offline_rl._config.resolve import parse_overrides, resolve
     from offline_rl._training import jobs
 
-    values = parse_overrides(overrides or [], dataset=dataset, steps=steps, seed=seed, wandb=wandb)
+    values = parse_overrides(overrides or [], dataset=dataset, env=env, steps=steps, seed=seed, wandb=wandb)
     run = jobs.create_run(resolve(algorithm, values, presets=presets or [], config=config), out)
     jobs.train(run)
     _show_result(run, as_json)
@@ -40,7 +46,7 @@ def train(
 
 @app.command()
 def resume(
-    path: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
+    path: RunFolder,
     overrides: Overrides = None,
     wandb: Wandb = None,
     as_json: Json = False,
@@ -55,11 +61,35 @@ def resume(
     _show_result(run, as_json)
 
 
+@app.command()
+def finetune(
+    path: RunFolder,
+    overrides: Overrides = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    out: Out = None,
+    config: Config = None,
+    wandb: Wandb = None,
+    as_json: Json = False,
+) -> None:
+    """Start a new run from this one's last checkpoint, learning in the environment as well as from the dataset."""
+    from offline_rl._config.resolve import parse_overrides
+    from offline_rl._runs.folder import Run
+    from offline_rl._training import jobs
+    from offline_rl._training.finetuning import create_finetuning
+
+    values = parse_overrides(overrides or [], steps=steps, seed=seed, wandb=wandb)
+    run = create_finetuning(Run.open(path), values, config, out)
+    jobs.train(run)
+    _show_result(run, as_json)
+
+
 def _show_result(run: "Run", as_json: bool) -> None:
-    status, data_return = run.status(), run.record.dataset.returns.mean
+    status, data_return = run.status(), run.record.dataset.mean_return
     text = f"Finished {status.step:,} updates: {run.path}"
     if status.latest_return is not None:
-        text += f"\nThe last policy's return is {status.latest_return:,.1f}; the data's is {data_return:,.1f}."
+        text += f"\nThe last policy's return is {status.latest_return:,.1f}"
+        text += "." if data_return is None else f"; the data's is {data_return:,.1f}."
     facts = {"run": str(run.path), "step": status.step, "mean_return": status.latest_return}
     show(facts | {"dataset_mean_return": data_return}, text, as_json)
 

@@ -18,14 +18,16 @@ _read_bundled = functools.cache(read_yaml)
 _OTHER_NAMES = {
     "gamma": ["discount"],
     "tau": ["target_update_rate", "expectile"],
-    "alpha": ["conservative_weight", "initial_entropy_weight"],
+    "alpha": ["conservative_weight", "initial_entropy_weight", "value_weight"],
     "min_q_weight": ["conservative_weight"],
     "beta": ["inverse_temperature"],
     "lr": ["actor_learning_rate", "critic_learning_rate"],
     "learning_rate": ["actor_learning_rate", "critic_learning_rate"],
     "actor_lr": ["actor_learning_rate"],
     "critic_lr": ["critic_learning_rate"],
-    "env": ["dataset"],
+    "utd": ["updates_per_env_step"],
+    "replay_ratio": ["updates_per_env_step"],
+    "buffer_size": ["replay_size"],
 }
 
 
@@ -35,11 +37,16 @@ def resolve(
     *,
     presets: Sequence[str] = (),
     config: Path | None = None,
+    base: Mapping[str, Any] | None = None,
 ) -> Settings:
-    """Later layers win: the defaults, each preset, the config file, then the overrides."""
+    """Later layers win: the defaults, `base`, each preset, the config file, then the overrides."""
     algorithm = known_algorithm(algorithm)
-    files = [bundled("configs") / "defaults.yaml", bundled("configs") / f"{algorithm}.yaml"]
-    layers = [(f"in {path}", _read_bundled(path)) for path in [*files, *map(_preset_path, presets)]]
+    layers = [(f"in {path}", _bundled_layer(algorithm, path)) for path in _default_files(algorithm)]
+    layers.append(("in the run", dict(base or {})))
+    for path in map(_preset_path, presets):
+        if not (layer := _bundled_layer(algorithm, path)):
+            raise OfflineRLError(f"The preset {path.stem} has no values for {algorithm}. Leave it out.")
+        layers.append((f"in {path}", layer))
     if config:
         layers.append((f"in {config}", read_yaml(config)))
     layers.append((COMMAND_LINE, dict(overrides or {})))
@@ -77,6 +84,17 @@ def parse_overrides(words: Iterable[str], **flags: object) -> dict[str, Any]:
     return overrides
 
 
+def _default_files(algorithm: str) -> list[Path]:
+    names = ["defaults", *(["cql"] if algorithm == "calql" else []), algorithm]
+    return [path for name in names if (path := bundled("configs") / f"{name}.yaml").exists()]
+
+
+def _bundled_layer(algorithm: str, path: Path) -> dict[str, Any]:
+    """Our own files serve several algorithms, each of which takes the keys that it has."""
+    fields = SETTINGS[algorithm].model_fields
+    return {key: value for key, value in _read_bundled(path).items() if key in fields or key == algorithm}
+
+
 def _preset_path(name: str) -> Path:
     presets = {path.stem: path for path in sorted((bundled("configs") / "presets").glob("*.yaml"))}
     if name.lower() not in presets:
@@ -109,8 +127,10 @@ def _known_key(algorithm: str, written: str, origin: str) -> str:
     key, fields = normal_key(written), SETTINGS[algorithm].model_fields
     if key in fields:
         return key
-    if owners := [name for name, model in SETTINGS.items() if key in model.model_fields]:
-        hint = f" It belongs to {' and '.join(owners)}."
+    if key == "dataset":
+        hint = " It learns online: name an environment, as in env=Pendulum-v1."
+    elif owners := [name for name, model in SETTINGS.items() if key in model.model_fields]:
+        hint = f" It belongs to {', '.join(owners)}."
     elif ours := [name for name in _OTHER_NAMES.get(key, []) if name in fields]:
         hint = f" Did you mean {' or '.join(map(repr, ours))}?"
     else:

@@ -19,7 +19,8 @@ class SpaceField(BaseModel):
     kind: Kind
     shape: tuple[int, ...]
     low: tuple[float | None, ...] = ()
-    """A bound for each element, None where there is none. Discrete kinds give their first and last value."""
+    """A bound for each element, None where there is none. Discrete kinds give their first and last value, and
+    an image only its brightest."""
     high: tuple[float | None, ...] = ()
     integer: bool = False
     """Whether a box holds whole numbers, which float32 would round."""
@@ -37,7 +38,7 @@ class SpaceField(BaseModel):
 
     @property
     def flat_size(self) -> int:
-        """Its width as a network's input."""
+        """Its width as an MLP's input."""
         return sum(map(len, self.categories)) or self.size
 
     @property

@@ -13,8 +13,10 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from offline_rl._config.errors import OfflineRLError, did_you_mean, first_line
-from offline_rl._config.manifest import Manifest
+from offline_rl._config.manifest import Manifest, Spread
 from offline_rl._config.spaces import numeric
+from offline_rl._data.space_fields import described
+from offline_rl._data.store import fingerprint
 
 STEP_LIMIT_IF_NONE = 10_000
 ALLOW_VARIABLE = "OFFLINE_RL_ALLOW_CODE"
@@ -24,6 +26,7 @@ _SIMULATORS = {
     "gymnasium_robotics": ("robotics", "gymnasium-robotics"),
     "minigrid": ("minigrid", "minigrid"),
     "ale_py": ("atari", "ale-py"),
+    "minatar": ("minatar", "minatar"),
 }
 # These watch an environment without changing it.
 _OBSERVERS = {"RecordVideo", "HumanRendering", "RenderCollection", "RecordEpisodeStatistics"}
@@ -33,19 +36,21 @@ class NoEnvironment(OfflineRLError):
     pass
 
 
-def make_environment(dataset: Manifest) -> gym.Env:
-    spec = dataset.eval_environment or dataset.environment
+def make_environment(dataset: Manifest, render_mode: str | None = None, recording: bool = False) -> gym.Env:
+    """The one to evaluate in, or with `recording` the one whose rewards and endings are like the data's."""
+    spec = (recording and dataset.environment) or dataset.eval_environment or dataset.environment
     if not spec:
         raise NoEnvironment(f"{dataset.dataset_id} names no environment.")
-    environment = build_environment(spec)
+    environment = build_environment(spec, render_mode)
     _require_same_spaces(environment, str(spec.get("id")), dataset)
     return environment
 
 
-def build_environment(spec: dict[str, Any]) -> gym.Env:
+def build_environment(spec: dict[str, Any], render_mode: str | None = None) -> gym.Env:
     name = str(spec.get("id"))
     try:
         options = {key: value for key, value in (spec.get("kwargs") or {}).items() if key != "render_mode"}
+        options |= {"render_mode": render_mode} if render_mode else {}
         with warnings.catch_warnings(action="ignore"):  # Gymnasium warns of old versions, which datasets need.
             limit = spec.get("max_episode_steps") or STEP_LIMIT_IF_NONE
             trusted = _trusted_spec(name, str(spec.get("entry_point")))
@@ -75,6 +80,23 @@ def registered_spec(name: str) -> dict[str, Any]:
         return {"id": name, "max_episode_steps": gym.registry[name].max_episode_steps}
 
 
+def empty_dataset(name: str) -> Manifest:
+    """What a run that learns from scratch records in place of a dataset: the environment and its spaces."""
+    spec = registered_spec(name)
+    with build_environment(spec) as environment:
+        description = described(environment.observation_space, environment.action_space, environment=spec)
+    return Manifest(
+        **description.model_dump(),
+        episodes=0,
+        steps=0,
+        transitions=0,
+        reward_sum=0,
+        dataset_id=name,
+        fingerprint=fingerprint(description, {}),
+        returns=Spread(mean=0, std=0, min=0, max=0),
+    )
+
+
 def why_no_environment(dataset: Manifest) -> str | None:
     try:
         make_environment(dataset).close()
@@ -98,6 +120,8 @@ def _imported(package: str) -> bool:
             contextlib.redirect_stderr(io.StringIO()),
         ):  # Some print notices.
             importlib.import_module(package)
+            if package == "minatar" and "MinAtar/Breakout-v1" not in gym.registry:
+                importlib.import_module("minatar.gym").register_envs()  # It counts on a hook that Gymnasium dropped.
     except ImportError:
         return False
     return True

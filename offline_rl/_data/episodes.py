@@ -31,6 +31,16 @@ class Episode:
     """The length and return as logged, where some steps are no longer here."""
     notes: tuple[str, ...] = ()
 
+    def gaps(self) -> np.ndarray:
+        """For each checked step but the last, whether the following one starts from another observation."""
+        found = np.zeros(len(self.rewards) - 1, dtype=bool)
+        for before, after in zip(self.observations, self.next_observations or (), strict=True):
+            found |= (before[1:] != after[:-1]).any(axis=tuple(range(1, before.ndim)))
+        return found
+
+    def chain_stops(self) -> np.ndarray:
+        return np.flatnonzero(np.append(self.gaps() | self.terminations[:-1], True)) + 1
+
 
 class Source(Protocol):
     description: Description

@@ -83,10 +83,7 @@ def _write(store: Store, name: str, folder: Path) -> None:
 
 def _buffers(episode: Episode, observation_space: spaces.Space, action_space: spaces.Space) -> Iterator[EpisodeBuffer]:
     steps, pairs = len(episode.rewards), list(zip(episode.observations, episode.next_observations or (), strict=True))
-    breaks = np.zeros(steps - 1, dtype=bool)
-    for before, after in pairs:
-        breaks |= (before[1:] != after[:-1]).any(axis=tuple(range(1, before.ndim)))
-    for start, stop in itertools.pairwise([0, *np.flatnonzero(breaks) + 1, steps]):
+    for start, stop in itertools.pairwise([0, *np.flatnonzero(episode.gaps()) + 1, steps]):
         terminations, truncations = episode.terminations[start:stop], episode.truncations[start:stop].copy()
         truncations[-1] |= not terminations[-1]
         infos: dict[str, Any] = {}

@@ -104,20 +104,17 @@ def _open_table(path: Path, decimal: str | None) -> Table:
 
 
 def _show_first_transitions(store: Store, count: int = 3) -> None:
-    def shown(columns: list[str], row: int) -> str:
-        values = np.concatenate([store.array(column)[row].ravel()[:5] for column in columns]).tolist()
+    def shown(arrays: list[np.ndarray]) -> str:
+        values = np.concatenate([array.ravel()[:5] for array in arrays]).tolist()
         return f"[{', '.join(f'{value:.4g}' for value in values[:4])}{', ...' if len(values) > 4 else ''}]"
 
     manifest, lines = store.manifest, ["The first transitions, as read:"]
     for row in range(min(count, manifest.transitions)):
-        before, action, after = (
-            shown(column_names(f"{STEPS}/{root}", fields), row)
-            for root, fields in (
-                ("observation", manifest.observations),
-                ("action", manifest.actions),
-                ("next/observation", manifest.observations),
-            )
+        before, action = (
+            shown([store.array(column)[row] for column in column_names(f"{STEPS}/{root}", fields)])
+            for root, fields in (("observation", manifest.observations), ("action", manifest.actions))
         )
+        after = shown([store.next_observations(field, np.array([row])) for field in manifest.observations])
         flags = "".join(
             f", {flag}" for flag in ("terminated", "truncated") if store.array(f"{STEPS}/next/{flag}")[row, 0]
         )

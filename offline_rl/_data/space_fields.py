@@ -70,8 +70,8 @@ def described(observations: spaces.Space, actions: spaces.Space, **facts: Any) -
 def _field(path: tuple[str | int, ...], space: spaces.Space) -> SpaceField:
     shape = tuple(map(int, space.shape or ()))
     if isinstance(space, spaces.Box):
-        if space.dtype == np.uint8 and len(shape) >= 2:
-            return SpaceField(path=path, kind="image", shape=shape)
+        if space.dtype in (np.uint8, np.bool_) and len(shape) >= 2:
+            return SpaceField(path=path, kind="image", shape=shape, high=_bounds(space.high.max()))
         low, high, integer = _bounds(space.low), _bounds(space.high), np.dtype(space.dtype).kind != "f"
         return SpaceField(path=path, kind="box", shape=shape, low=low, high=high, integer=integer)
     if isinstance(space, spaces.Text):

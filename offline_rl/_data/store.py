@@ -25,6 +25,10 @@ FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 STEPS = "steps"
 TEXT = "text/bytes"
+CHAIN_STOPS = "chains/stop"
+"""A chain is a stretch of rows in which each follows from the one before: an episode, unless it has gaps."""
+LAST_FRAMES = "chains/last_observation"
+"""An image is stored once. A row's next one is the following row's, or here at the end of a chain."""
 
 # TensorDict loses these on reload, or keeps its own files under them.
 _RESERVED_KEYS = {"shape", "device", "meta", "other", "type"}
@@ -55,6 +59,11 @@ def store_path(dataset_id: str) -> Path:
 def column_names(root: str, fields: Sequence[SpaceField]) -> list[str]:
     """Each field's column. A key that is not safe as a file name is replaced by a hash of it."""
     return ["/".join([root, *map(_safe_key, field.path)]) for field in fields]
+
+
+def following_columns(fields: Sequence[SpaceField]) -> list[str]:
+    """Each observation field's column of next observations, or for an image of last frames."""
+    return [column_names(LAST_FRAMES if f.kind == "image" else f"{STEPS}/next/observation", [f])[0] for f in fields]
 
 
 def info_column(root: str, path: Sequence[str]) -> str:
@@ -136,6 +145,16 @@ class Store:
         """A copy of some rows. Unlike a memory map, it leaves nothing resident."""
         return self.columns[name].read(self.file(name), rows)
 
+    def next_observations(self, field: SpaceField, rows: np.ndarray) -> np.ndarray:
+        following = self.array(following_columns([field])[0])
+        if field.kind != "image":
+            return np.array(following[rows])
+        stops, frames = self.array(CHAIN_STOPS), self.array(column_names(f"{STEPS}/observation", [field])[0])
+        chains = stops.searchsorted(rows, side="right")
+        found, last = np.array(frames[np.minimum(rows + 1, len(frames) - 1)]), rows + 1 == stops[chains]
+        found[last] = following[chains[last]]
+        return found
+
     def changed_metadata(self) -> list[str]:
         expected = tensordict_metadata(self.columns)
         return [
@@ -145,7 +164,7 @@ class Store:
         ]
 
     def steps(self) -> "TensorDictBase":
-        """Every transition, in TorchRL's episode layout. Writes to it never reach the files."""
+        """Every transition, in TorchRL's episode layout, without next images. Writes to it never reach the files."""
         from tensordict import TensorDict
 
         # TensorDict would silently drop a key that these files no longer name.

@@ -24,7 +24,10 @@ def read_episodes(store: Store, numbers: Iterable[int]) -> Iterator[Episode]:
             reward,
             terminated,
             truncated,
-            next_observations=_fields(store, "next/observation", manifest.observations, rows),
+            next_observations=[
+                _decoded(store, field, store.next_observations(field, np.arange(rows.start, rows.stop)))
+                for field in manifest.observations
+            ],
             infos={path: _info(store, path, rows) for path in manifest.infos},
             logged=(int(steps[number]), float(returns[number])),
         )
@@ -32,12 +35,14 @@ def read_episodes(store: Store, numbers: Iterable[int]) -> Iterator[Episode]:
 
 def _fields(store: Store, root: str, fields: Sequence[SpaceField], rows: slice) -> list[np.ndarray]:
     arrays = [store.read(column, rows) for column in column_names(f"{STEPS}/{root}", fields)]
-    return [_texts(store, values) if f.kind == "text" else values for f, values in zip(fields, arrays, strict=True)]
+    return [_decoded(store, field, values) for field, values in zip(fields, arrays, strict=True)]
 
 
-def _texts(store: Store, spans: np.ndarray) -> np.ndarray:
+def _decoded(store: Store, field: SpaceField, values: np.ndarray) -> np.ndarray:
+    if field.kind != "text":
+        return values
     blob = store.array(TEXT)
-    return np.array([blob[start:stop].tobytes().decode() for start, stop in spans], dtype=object)
+    return np.array([blob[start:stop].tobytes().decode() for start, stop in values], dtype=object)
 
 
 def _info(store: Store, path: tuple[str, ...], rows: slice) -> np.ndarray:

@@ -20,7 +20,9 @@ from offline_rl._data.checks import checked
 from offline_rl._data.episodes import BadData, Episode, Notes, Source
 from offline_rl._data.health import find_faults
 from offline_rl._data.store import (
+    CHAIN_STOPS,
     FORMAT_VERSION,
+    LAST_FRAMES,
     MANIFEST_NAME,
     STEPS,
     TEXT,
@@ -29,6 +31,7 @@ from offline_rl._data.store import (
     checksum,
     column_names,
     fingerprint,
+    following_columns,
     info_column,
     tensordict_metadata,
 )
@@ -100,7 +103,7 @@ class _Tables:
         self.infos: dict[tuple[str, ...], None] = {}
         self.names = [
             *column_names(f"{STEPS}/observation", description.observations),
-            *column_names(f"{STEPS}/next/observation", description.observations),
+            *following_columns(description.observations),
             *column_names(f"{STEPS}/action", description.actions),
         ]
 
@@ -108,6 +111,8 @@ class _Tables:
         assert episode.next_observations is not None and episode.logged is not None
         steps, content = len(episode.rewards), hashlib.sha256()
         spans: dict[str, tuple[int, int]] = {}
+        stops = episode.chain_stops()
+        self._append(CHAIN_STOPS, self.transitions + stops)
         arrays = [
             *episode.observations,
             *episode.next_observations,
@@ -117,6 +122,7 @@ class _Tables:
         for name, values in zip([*self.names, f"{STEPS}/next/reward"], arrays, strict=True):
             is_text = values.dtype == object
             content.update("".join(values).encode() if is_text else values.tobytes())
+            values = values[stops - 1] if name.startswith(LAST_FRAMES) else values
             self._append(name, self._text_spans(values, spans) if is_text else values)
         self._append(f"{STEPS}/episode", np.full(steps, self.episodes, dtype=np.int64))
         self._append(f"{STEPS}/next/terminated", episode.terminations[:, None])

@@ -46,7 +46,7 @@ def expand(
         _require_few(len(points) + math.prod(map(len, axes.values())))
         # Seeds vary fastest, so that runs of equal cost share a job.
         keys = sorted(axes, key=lambda key: key == "seed")
-        varying = {key.rpartition(".")[2] for key in keys if len(axes[key]) > 1} - {"seed", "dataset"}
+        varying = {key.rpartition(".")[2] for key in keys if len(axes[key]) > 1} - {"seed", "dataset", "env"}
         for values in itertools.product(*(axes[key] for key in keys)):
             settings = resolve(algorithm, dict(zip(keys, values, strict=True)), presets=presets, config=config)
             points.setdefault(identity(settings), Point(_name(settings, varying), settings))
@@ -86,7 +86,7 @@ def _applies(key: str, algorithm: str, algorithms: Sequence[str]) -> bool:
 
 def _name(settings: Settings, varying: set[str]) -> str:
     parts = [f"{key}={as_text(value)}" for key, value in settings if key in varying]
-    stem = "-".join([settings.algorithm, short_name(settings.dataset), *parts])
+    stem = "-".join([settings.algorithm, short_name(settings.source), *parts])
     return f"{re.sub(r'[^A-Za-z0-9_.=+-]', '_', stem)[:200]}-seed{settings.seed}"
 
 

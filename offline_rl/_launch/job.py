@@ -84,7 +84,7 @@ def _staged(runs: Sequence[Run], stage_to: str | None) -> Iterator[dict[str, str
                 local = cleanup.enter_context(
                     tempfile.TemporaryDirectory("", "offline-rl-", os.path.expandvars(stage_to))
                 )
-                for dataset_id in {run.record.dataset.dataset_id for run in runs}:
+                for dataset_id in {run.record.dataset.dataset_id for run in runs if run.record.dataset.episodes}:
                     shared = fetch(dataset_id).path
                     if changed_columns(Store.open(shutil.copytree(shared, Path(local, "stores", shared.name)))):
                         raise OfflineRLError("the copy does not match its checksums")

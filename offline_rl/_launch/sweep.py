@@ -15,7 +15,6 @@ from offline_rl._config.messages import warn
 from offline_rl._config.paths import usable_cores
 from offline_rl._config.settings import Settings
 from offline_rl._data.environment import why_no_environment
-from offline_rl._data.fetch import fetch
 from offline_rl._launch import scheduler
 from offline_rl._launch.array import JobArray
 from offline_rl._launch.grid import Point, identity
@@ -25,7 +24,8 @@ from offline_rl._launch.supervisor import supervise
 from offline_rl._launch.tickets import JOBS_FOLDER, Ticket
 from offline_rl._runs.folder import Run, is_run, is_unused
 from offline_rl._runs.wandb_mirror import end_service, has_key
-from offline_rl._training.jobs import require_trainable, store_of, warn_of_faults
+from offline_rl._training.jobs import store_of
+from offline_rl._training.requirements import manifest_of, require_trainable, warn_of_faults
 from offline_rl._training.stopping import stop_requests
 
 
@@ -109,17 +109,17 @@ def _prepared(points: Sequence[Point], folder: Path) -> Iterator[tuple[list[Plan
     (folder / JOBS_FOLDER).mkdir(parents=True, exist_ok=True)
     with FileLock(folder / JOBS_FOLDER / ".lock"):
         planned = plan(points, folder)
-        yield planned, [_ready(entry, datasets[entry.settings.dataset]) for entry in planned if entry.to_start]
+        yield planned, [_ready(entry, datasets[entry.settings.source]) for entry in planned if entry.to_start]
 
 
 def _checked_datasets(grid: Sequence[Settings]) -> dict[str, Manifest]:
     """Nodes may have no network, and nobody watches their logs: fetch here, and warn here."""
-    datasets = {dataset_id: fetch(dataset_id).manifest for dataset_id in dict.fromkeys(s.dataset for s in grid)}
+    datasets = {source: manifest_of(settings) for source, settings in {s.source: s for s in grid}.items()}
     for settings in grid:
-        require_trainable(datasets[settings.dataset])
+        require_trainable(settings, datasets[settings.source])
     for dataset in datasets.values():
         warn_of_faults(dataset)
-    for dataset_id in dict.fromkeys(settings.dataset for settings in grid if settings.eval_episodes):
+    for dataset_id in dict.fromkeys(settings.source for settings in grid if settings.eval_episodes):
         if reason := why_no_environment(datasets[dataset_id]):
             warn(f"{reason} Its runs will not be evaluated.")
     if any(settings.wandb for settings in grid):

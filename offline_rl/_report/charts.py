@@ -46,8 +46,9 @@ def styled() -> Any:
 def returns_chart(lines: Sequence[Line], with_values: bool) -> Figure:
     """Returns, and beside them, if asked, what the critics predicted and what the policy got."""
     keys = [(line.label, {"color": line.colour}) for line in lines]
-    datasets = {line.cell.task: line.colour for line in lines}
-    keys.append(("the data's mean return", {"color": "#555555", "linestyle": ":"}))
+    datasets = {line.cell.task: line.colour for line in lines if line.cell.task.dataset.episodes}
+    if datasets:
+        keys.append(("the data's mean return", {"color": "#555555", "linestyle": ":"}))
     figure, panels = _figure(2 if with_values else 1, columns=2 if with_values else 1, height=3.1, keys=keys)
     panels[0].set_title("Return")
     for task, colour in datasets.items():

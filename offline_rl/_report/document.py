@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from offline_rl._config.resolve import resolve
-from offline_rl._config.settings import OPERATIONAL, Settings, as_text
+from offline_rl._config.settings import OPERATIONAL, ScratchSettings, Settings, as_text
 from offline_rl._report.blocks import Block, Chart, Heading, Table, Text
 from offline_rl._report.charts import COLOURS, MOST_LINES, Line, losses_chart, returns_chart
 from offline_rl._report.scores import NOTHING, Scores, number
 from offline_rl._report.study import RETURN, Cell, Method, Study, Task, differing
+from offline_rl._runs.folder import Parent
 
 
 def document(scores: Scores, title: str) -> list[Block]:
@@ -106,7 +107,7 @@ def _losses(study: Study) -> Iterator[Block]:
         for algorithm in dict.fromkeys(method.values["algorithm"] for method in study.methods):
             cells = [cell for cell in study.ranked(task) if cell.method.values["algorithm"] == algorithm]
             series = [key for cell in cells[:MOST_LINES] for result in cell.results for key in result.series]
-            if metrics := [key for key in dict.fromkeys(series) if key.startswith("train/")]:
+            if metrics := [key for key in dict.fromkeys(series) if key.startswith(("train/", "validation/"))]:
                 some = f", the top {MOST_LINES} of {len(cells)} methods" if len(cells) > MOST_LINES else ""
                 title = f"{algorithm} on {task.label}{some}"
                 figure = losses_chart(_lines(study, cells[:MOST_LINES]), metrics)
@@ -154,7 +155,7 @@ def _provenance(study: Study) -> Iterator[Block]:
                 str(result.run.path.resolve().relative_to(root)),
                 state,
                 number(result.score(study.choice)),
-                _command(result.settings),
+                _command(result.settings, result.run.record.parent),
             ]
         )
     yield Table(["Run", "State", "Score", "Command that reproduces it"], rows, numbers=[2], code=[3])
@@ -167,12 +168,19 @@ def _provenance(study: Study) -> Iterator[Block]:
     yield from (Text(f"Trained on {setup}.") for setup in sorted(setups))
 
 
-def _command(settings: Settings) -> str:
-    defaults = resolve(settings.algorithm)
+def _command(settings: Settings, parent: Parent | None, out: str | None = None) -> str:
+    earlier = resolve(settings.algorithm, parent.settings if parent else None)
     changed = [
         f"{key}={as_text(value)}"
         for key, value in settings
-        if value != getattr(defaults, key) and key not in (*OPERATIONAL, "dataset", "seed")
+        if value != getattr(earlier, key) and key not in (*OPERATIONAL, "dataset", "env", "seed")
     ]
-    words = ["offline-rl", "train", settings.algorithm, "--dataset", settings.dataset, "--seed", str(settings.seed)]
-    return shlex.join(words + changed)
+    words = ["--seed", str(settings.seed), *(["--out", out] if out else []), *changed]
+    if not parent:
+        flag = "--env" if isinstance(settings, ScratchSettings) else "--dataset"
+        return shlex.join(["offline-rl", "train", settings.algorithm, flag, settings.source, *words])
+    start = f"start-{parent.id}"
+    stopped = f" # from its update {parent.step}" if parent.step != earlier.steps and not out else ""
+    return (
+        f"{_command(earlier, parent.parent, start)} && {shlex.join(['offline-rl', 'finetune', start, *words])}{stopped}"
+    )

@@ -68,7 +68,7 @@ class Scores:
             for name, found in (("mean", row.mean), ("iqm", row.iqm)):
                 record |= dict(zip((name, f"{name}_low", f"{name}_high"), found or [None] * 3, strict=True))
             records.append(record | {
-                "dataset_mean_return": task.dataset.returns.mean,
+                "dataset_mean_return": task.dataset.mean_return,
                 "normalized_score": row.normalised,
                 "reference": reference and reference.name,
                 "missing_seeds": ", ".join(row.missing),
@@ -85,7 +85,7 @@ class Scores:
             "Seeds": [str(row.seeds) for row in self.rows],
             f"Mean {self.kind} return": [interval(row.mean) for row in self.rows],
             "IQM": [interval(row.iqm) for row in self.rows],
-            "Data's mean": [number(row.cell.task.dataset.returns.mean) for row in self.rows],
+            "Data's mean": [number(row.cell.task.dataset.mean_return) for row in self.rows],
         }
         if any(row.normalised is not None for row in self.rows):
             columns["Normalised"] = [number(row.normalised) for row in self.rows]

@@ -12,13 +12,22 @@ from typing import Any, Literal
 import numpy as np
 
 from offline_rl._config.manifest import Manifest
-from offline_rl._config.settings import OPERATIONAL, Settings, as_text
+from offline_rl._config.settings import OPERATIONAL, as_text
 from offline_rl._runs.folder import Run
 
 Choice = Literal["final", "best"]
 MOST_LABEL_KEYS = 3
 RETURN = "eval/return"
-_NOT_OF_THE_METHOD = {*OPERATIONAL, "seed", "dataset", "eval_episodes", "eval_seed", "log_every"}
+_NOT_OF_THE_METHOD = {
+    *OPERATIONAL,
+    "seed",
+    "dataset",
+    "env",
+    "eval_episodes",
+    "eval_seed",
+    "log_every",
+    "keep_policies",
+}
 
 
 class Result:
@@ -92,7 +101,7 @@ class Study:
             task = Task(result.run.record.dataset, result.settings.eval_episodes, result.settings.eval_seed)
             key = [task.dataset.dataset_id, task.dataset.fingerprint, task.episodes, task.seed, task.environment]
             task = tasks.setdefault(json.dumps(key, sort_keys=True), task)
-            values = _method_values(result.settings)
+            values = _method_values(result.run)
             method = methods.setdefault(json.dumps(values), Method(values))
             # The same seed twice is the same run twice, and counting both would narrow the intervals.
             if seeds[task, method].setdefault(result.settings.seed, result) is not result:
@@ -135,8 +144,15 @@ def differing(mappings: Sequence[dict[str, Any]]) -> list[str]:
     return [key for key in keys if len({as_text(mapping[key]) for mapping in mappings if key in mapping}) > 1]
 
 
-def _method_values(settings: Settings) -> dict[str, Any]:
-    return settings.model_dump(exclude=_NOT_OF_THE_METHOD)
+def _method_values(run: Run) -> dict[str, Any]:
+    """A fine-tuned run is pooled only with those whose offline starts had the same settings."""
+    values, parent, prefix = run.settings.model_dump(exclude=_NOT_OF_THE_METHOD), run.record.parent, "start."
+    while parent:
+        values["algorithm"] += "+finetune"
+        settings = parent.settings | {"steps": parent.step}
+        values |= {prefix + key: settings[key] for key in settings if key not in {*_NOT_OF_THE_METHOD, "algorithm"}}
+        parent, prefix = parent.parent, f"start.{prefix}"
+    return values
 
 
 def _sortable(value: Any) -> tuple[float, str]:

@@ -9,7 +9,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import yaml
 from filelock import FileLock, Timeout
@@ -18,14 +18,22 @@ from offline_rl._config.errors import OfflineRLError, first_line, too_new
 from offline_rl._config.files import is_locked, read_json, write_atomically, write_json
 from offline_rl._config.manifest import Manifest, Record
 from offline_rl._config.resolve import resolve
-from offline_rl._config.settings import Settings
+from offline_rl._config.settings import ScratchSettings, Settings
 from offline_rl._runs.rows import RowFile
 
 FORMAT_VERSION = 1
 RECORD_NAME = "run.json"
 _RESTORE = "Restore it from a copy."
+START_NAME = "start.safetensors"
 
-Which = Literal["last", "best"]
+
+class Parent(Record):
+    """The run that a fine-tuning run began from."""
+
+    id: str
+    step: int
+    settings: dict[str, Any]
+    parent: "Parent | None" = None
 
 
 class RunRecord(Record):
@@ -36,6 +44,7 @@ class RunRecord(Record):
     algorithm: str
     created: str
     dataset: Manifest
+    parent: Parent | None = None
 
 
 class Status(Record):
@@ -59,16 +68,22 @@ class Run:
     record: RunRecord
 
     @classmethod
-    def create(cls, path: Path, settings: Settings, dataset: Manifest) -> "Run":
+    def create(
+        cls, path: Path, settings: Settings, dataset: Manifest, parent: Parent | None = None, start: bytes = b""
+    ) -> "Run":
+        """`start` is the parent's checkpoint."""
         require_unused(path)
         path.mkdir(parents=True, exist_ok=True)
         created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        run = cls(
-            path, RunRecord(id=secrets.token_hex(6), algorithm=settings.algorithm, created=created, dataset=dataset)
+        record = RunRecord(
+            id=secrets.token_hex(6), algorithm=settings.algorithm, created=created, dataset=dataset, parent=parent
         )
+        run = cls(path, record)
         with run.locked():
             require_unused(path)
             run.save_settings(settings)
+            if parent:
+                write_atomically(path / START_NAME, start)
             write_json(path / RECORD_NAME, run.record.model_dump())
         return run
 
@@ -115,8 +130,35 @@ class Run:
         """While this file exists, the run stops and is not requeued."""
         return self.path / "cancelled"
 
-    def policy_path(self, which: Which) -> Path:
-        return self.path / "policies" / f"{which}.safetensors"
+    @property
+    def is_online(self) -> bool:
+        return bool(self.record.parent) or isinstance(self.settings, ScratchSettings)
+
+    @property
+    def experience_path(self) -> Path:
+        return self.path / "experience"
+
+    def policy_path(self, which: str | int) -> Path:
+        """`last`, `best`, or the update that it was kept at."""
+        return self.path / "policies" / f"{f'step-{which:09}' if isinstance(which, int) else which}.safetensors"
+
+    def kept_policies(self) -> list[int]:
+        found = (path.stem.removeprefix("step-") for path in (self.path / "policies").glob("step-*.safetensors"))
+        return sorted(int(number) for number in found if number.isdecimal())
+
+    def saved_policy(self, which: str | int) -> Path:
+        """The file of a policy that a user names, or a message that lists those there are."""
+        name = str(which).strip().lower().replace(",", "")
+        if name == str(self.settings.steps) and self.is_finished():
+            name = "last"
+        if name in ("last", "best") or (name.isdecimal() and len(name) < 20):
+            path = self.policy_path(int(name) if name.isdecimal() else name)
+            if path.is_file():
+                return path
+        saved = [*(one for one in ("last", "best") if self.policy_path(one).is_file()), *map(str, self.kept_policies())]
+        why = " It was never evaluated in an environment." if name == "best" else ""
+        fix = f"Choose from {', '.join(saved)}." if saved else "Run `offline-rl resume` on it."
+        raise OfflineRLError(f"{self.path} has no {which} policy.{why} {fix}")
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:09}.safetensors"
@@ -170,7 +212,7 @@ def is_unused(folder: Path) -> bool:
         return not folder.exists()
     names = {entry.name for entry in folder.iterdir()}
     if ".lock" in names and RECORD_NAME not in names:  # A creation that was killed before it wrote the record.
-        names = {name for name in names - {".lock", "config.yaml"} if not name.endswith(".partial")}
+        names = {name for name in names - {".lock", "config.yaml", START_NAME} if not name.endswith(".partial")}
     return not names
 
 
@@ -178,9 +220,9 @@ def short_name(dataset_id: str) -> str:
     return dataset_id.replace("/", "-")
 
 
-def new_run_path(settings: Settings) -> Path:
+def new_run_path(settings: Settings, prefix: str = "") -> Path:
     """Claim a new folder under ./runs."""
-    stem = f"{settings.algorithm}-{short_name(settings.dataset)}-seed{settings.seed}"
+    stem = f"{prefix}{settings.algorithm}-{short_name(settings.source)}-seed{settings.seed}"
     for number in itertools.count(1):
         path = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
         with contextlib.suppress(FileExistsError):

@@ -1,6 +1,8 @@
 """Saving and restoring a run's whole state, and the policy files that follow from it."""
 
 import dataclasses
+from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from offline_rl._config.messages import warn
 from offline_rl._config.settings import OPERATIONAL, Settings
 from offline_rl._nets.tensor_files import DamagedFile, load_tensors, save_tensors
 from offline_rl._policy import save_policy
-from offline_rl._runs.folder import Run
+from offline_rl._runs.folder import START_NAME, Run
 from offline_rl._training.learner import Learner, below
 
 FORMAT_VERSION = 1
@@ -29,6 +31,8 @@ class History:
 def save(run: Run, learner: Learner, history: History) -> None:
     # The rows go to disk first: a checkpoint must never be ahead of them.
     run.metrics.sync()
+    if learner.explorer:
+        learner.explorer.experience.save(run.experience_path)
     tensors, record = learner.state()
     facts = dict(vars(history))
     tensors |= {f"best.{name}": tensor for name, tensor in facts.pop("best_weights").items()}
@@ -39,11 +43,23 @@ def save(run: Run, learner: Learner, history: History) -> None:
         old.unlink()
 
 
+def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    return load_tensors(path, FORMAT_VERSION)
+
+
+def keep_policy_if_due(run: Run, learner: Learner) -> None:
+    step, steps, count = learner.step, run.settings.steps, run.settings.keep_policies
+    if step < steps and step * count // steps > (step - 1) * count // steps:
+        save_policy(run.policy_path(step), learner.policy.state_dict(), learner.policy.card(step))
+
+
 def restore(run: Run, learner: Learner) -> History:
     """Go back to the newest checkpoint that reads whole, and undo what was written after it."""
     history = _load_newest(run, learner)
-    for partial in run.path.glob("[cp]*/.*.partial"):
+    for partial in run.path.glob("[cep]*/.*.partial"):
         partial.unlink()
+    for step in (step for step in run.kept_policies() if step > learner.step):
+        run.policy_path(step).unlink()
     run.metrics.drop_after(history.last_row_step)
     run.timing.drop_after(history.last_row_step)
     save(run, learner, history)
@@ -54,7 +70,7 @@ def _load_newest(run: Run, learner: Learner) -> History:
     damaged = []
     for path in reversed(run.checkpoints()):
         try:
-            tensors, record = load_tensors(path, FORMAT_VERSION)
+            tensors, record = read_checkpoint(path)
         except DamagedFile:
             damaged.append(path)
             continue
@@ -69,6 +85,10 @@ def _load_newest(run: Run, learner: Learner) -> History:
             f"{run.path} has no checkpoint that reads whole. Restore one from a copy, or train again with "
             f"`--config {run.path / 'config.yaml'}`."
         )
+    if run.record.parent:
+        if not (run.path / START_NAME).is_file():
+            raise DamagedFile(run.path / START_NAME, "it is missing")
+        learner.start_from(read_checkpoint(run.path / START_NAME)[0])
     return History()
 
 

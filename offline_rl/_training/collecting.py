@@ -9,12 +9,14 @@ import gymnasium as gym
 import numpy as np
 
 from offline_rl._config.errors import OfflineRLError
+from offline_rl._config.manifest import Description
 from offline_rl._data.environment import build_environment, make_environment
 from offline_rl._data.episodes import Episode
 from offline_rl._data.space_fields import described
-from offline_rl._runs.folder import Run, Which
+from offline_rl._runs.folder import Run
 
-Act = Callable[[Any, np.random.Generator], Any]
+Act = Callable[[list[Any], np.random.Generator], Any]
+"""From the episode's observations so far."""
 
 
 class Recording:
@@ -43,7 +45,7 @@ class Recording:
         observations, rows = [copy.deepcopy(environment.reset(seed=self.seed + number)[0])], []
         ended = False
         while not ended:
-            action = self.act(observations[-1], rng)
+            action = self.act(observations, rng)
             observation, reward, terminated, truncated, _ = environment.step(action)
             observations.append(copy.deepcopy(observation))
             rows.append((action, reward, terminated, truncated))
@@ -73,22 +75,61 @@ def random_recording(spec: dict[str, Any], episodes: int | None, steps: int | No
 
 
 def policy_recording(
-    run: Run, which: Which, noise: float, episodes: int | None, steps: int | None, seed: int
+    run: Run, which: str, noise: float, episodes: int | None, steps: int | None, seed: int
 ) -> Recording:
-    if not run.policy_path(which).is_file():
-        raise OfflineRLError(f"{run.path} has no {which} policy. Train it further, or pass the other --policy.")
+    path = run.saved_policy(which)
     import torch
 
-    from offline_rl._policy import read_policy
+    from offline_rl._policy import History, read_policy
+    from offline_rl._training.evaluation import as_action
 
-    policy, step = read_policy(run.policy_path(which))
-    dataset, scaler = run.record.dataset, policy.action_scaler
+    policy, step = read_policy(path)
+    dataset, shapes = run.record.dataset, policy.actor.shapes
 
     @torch.no_grad()
-    def act(observation: Any, rng: np.random.Generator) -> np.ndarray:
-        action = policy.actor.act(policy.observation_scaler(policy.stack([observation])))
-        return scaler.from_unit(action + torch.from_numpy(rng.normal(0, noise, action.shape)).float())[0].numpy()
+    def act(observations: list[Any], rng: np.random.Generator) -> Any:
+        first, *others = observations[-policy.observation_scaler.frames :]
+        history = History(policy.observation_scaler, first)
+        for observation in others:
+            history.add(observation)
+        action = policy.actor.act(policy.observation_scaler(policy.stack([history])))
+        if not shapes.discrete:
+            action += torch.from_numpy(rng.normal(0, noise, action.shape)).float()
+        elif rng.random() < noise:
+            action[0] = int(rng.integers(shapes.actions))
+        return as_action(policy.action_scaler.from_unit(action)[0].numpy())
 
     origin = {"kind": "collect", "run": run.record.id, "policy": which, "step": step, "noise": noise, "seed": seed}
     spec = dataset.eval_environment or dataset.environment
     return Recording(make_environment(dataset), act, episodes, steps, seed, environment=spec, source=origin)
+
+
+class Replay:
+    """A source of what an online run saw, up to its last checkpoint: whole episodes, from its first."""
+
+    def __init__(self, run: Run, episodes: int | None, steps: int | None) -> None:
+        if not run.is_online or not run.checkpoints():
+            raise OfflineRLError(f"{run.path} has not acted in an environment. Pass a sac, dqn or fine-tuning run.")
+        dataset = run.record.dataset
+        if texts := [field.label("observation") for field in dataset.observations if field.kind == "text"]:
+            raise OfflineRLError(f"{run.path} did not keep the text in {texts[0]}. Record its policy with --run.")
+        from offline_rl._training.checkpoints import read_checkpoint
+
+        self.run, self.count, self.rows = run, episodes, read_checkpoint(run.checkpoints()[-1])[1]["env_steps"]
+        self.expected_steps = min(steps or self.rows, self.rows)
+        origin = {"kind": "collect", "run": run.record.id, "policy": "replay"}
+        self.description = Description.model_validate(dataset.model_dump() | {"source": origin, "notes": ()})
+
+    def episodes(self) -> Generator[Episode, None, None]:
+        from offline_rl._replay.experience import saved_steps
+
+        done, groups = 0, itertools.groupby(saved_steps(self.run.experience_path, self.rows), key=lambda pair: pair[0])
+        for number, group in itertools.islice(groups, self.count):
+            observations, actions, rewards, terminations, truncations, following = zip(
+                *(s for _, s in group), strict=True
+            )
+            fields = [np.array(values) for values in zip(*observations, following[-1], strict=True)]
+            flags = np.array(terminations), np.array(truncations)
+            yield Episode(f"episode {number}", fields, [np.array(actions)], np.array(rewards), *flags)
+            if (done := done + len(rewards)) >= self.expected_steps:
+                return

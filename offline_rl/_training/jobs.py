@@ -11,15 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from offline_rl._config.errors import OfflineRLError, explained, first_line
-from offline_rl._config.manifest import Manifest
 from offline_rl._config.messages import copied_to, note, warn
 from offline_rl._config.resolve import resolve
 from offline_rl._config.settings import OPERATIONAL, Settings
-from offline_rl._config.spaces import describe, numeric
 from offline_rl._data.fetch import fetch
 from offline_rl._data.store import Store
 from offline_rl._runs.folder import Run, new_run_path, require_unused
 from offline_rl._runs.wandb_mirror import mirrored
+from offline_rl._training.requirements import held_out_episodes, manifest_of, require_trainable, warn_of_faults
 from offline_rl._training.stopping import Stopped, StopRequest, stop_requests
 
 if TYPE_CHECKING:
@@ -31,37 +30,23 @@ LIBRARIES = ("offline-rl", "torch", "tensordict", "torchrl", "minari", "gymnasiu
 def create_run(settings: Settings, out: Path | None) -> Run:
     if out:
         require_unused(out)
+    require_device(settings)
+    dataset = manifest_of(settings)
+    require_trainable(settings, dataset)
+    return Run.create(out or new_run_path(settings), settings, dataset)
+
+
+def require_device(settings: Settings) -> None:
     if settings.device.startswith("cuda"):
         from offline_rl._training.hardware import choose_device
 
         choose_device(settings.device)
-    store = fetch(settings.dataset)
-    require_trainable(store.manifest)
-    return Run.create(out or new_run_path(settings), settings, store.manifest)
 
 
-def require_trainable(dataset: Manifest) -> None:
-    if [field.kind for field in dataset.actions] != ["box"] or dataset.actions[0].path:
-        raise OfflineRLError(
-            f"{dataset.dataset_id} has actions {describe(dataset.actions)}, and training needs one continuous Box. "
-            "Choose another dataset; `offline_rl.load` serves this one to your own code."
-        )
-    if not numeric(dataset.observations) or any(field.kind == "image" for field in dataset.observations):
-        raise OfflineRLError(
-            f"{dataset.dataset_id} has observations {describe(dataset.observations)}, and "
-            "training needs vectors. Choose another dataset; `offline_rl.load` serves this one to your own code."
-        )
-
-
-def warn_of_faults(dataset: Manifest) -> None:
-    for fault in dataset.faults + tuple(line for line in dataset.notes if "NaN" in line):
-        warn(f"{dataset.dataset_id}: {fault}.")
-    if texts := [field.label("observation") for field in dataset.observations if field.kind == "text"]:
-        warn(f"{dataset.dataset_id}: the policy does not see the text in {', '.join(texts)}.")
-
-
-def store_of(run: Run) -> Store:
-    """The run's dataset, if it still has the content that the run began on."""
+def store_of(run: Run) -> Store | None:
+    """The run's dataset, if it still has the content that the run began on. None for a run that starts without."""
+    if not run.record.dataset.episodes:
+        return None
     wanted = run.record.dataset
     store = fetch(wanted.dataset_id)
     if store.manifest.fingerprint != wanted.fingerprint:
@@ -129,15 +114,15 @@ def _attempt(
     # The order of a sum depends on the thread count, so a resumed run keeps it where it can.
     threads = choose_threads(settings.threads or (attempts[-1]["threads"] if attempts else None), most_threads)
     resources.enter_context(tuned(device, threads))
-    warn_of_faults(store.manifest)
+    warn_of_faults(run.record.dataset)
     evaluator = _evaluator(run, resources)
-    learner = Learner(settings, store, device)
+    learner = resources.enter_context(contextlib.closing(Learner(run, store, device)))
     loop = Loop(run, learner, evaluator, stop)
 
     setup = {"device": str(device), "threads": threads, "versions": _versions()}
     if changed := [key for key in setup if attempts and attempts[-1][key] != setup[key]]:
         warn(f"The {' and '.join(changed)} changed, so the run will not match an uninterrupted one bit for bit.")
-    scale = learner.data.reward_scale
+    scale = learner.units.reward_scale
     facts = {
         "step": learner.step,
         "time": time.time(),
@@ -147,14 +132,24 @@ def _attempt(
     }
     run.attempts.replace([*attempts, facts | setup])
     run.set_status(state="running", step=learner.step, reason=None)
-    dataset = run.record.dataset
     note(
         f"{f'Resuming at update {learner.step:,}:' if learner.step else 'Training'} {settings.algorithm} on "
-        f"{dataset.dataset_id} ({dataset.transitions:,} transitions, mean return {dataset.returns.mean:,.1f}) in "
-        f"{run.path}; {device}, threads={threads}, reward_scale={scale:.4g}"
+        f"{_described(run)} in {run.path}; {device}, threads={threads}, reward_scale={scale:.4g}"
     )
     resources.enter_context(mirrored(run))
     loop.train()
+
+
+def _described(run: Run) -> str:
+    dataset = run.record.dataset
+    facts = (
+        [f"{dataset.transitions:,} transitions, mean return {dataset.returns.mean:,.1f}"] if dataset.episodes else []
+    )
+    if count := held_out_episodes(run.settings, dataset):
+        facts.append(f"{count:,} of {dataset.episodes:,} episodes held out")
+    elif not (dataset.environment or dataset.eval_environment):
+        facts.append(f"none of its {dataset.episodes:,} episodes held out")
+    return f"{dataset.dataset_id} ({', '.join([*facts, 'online'] if run.is_online else facts)})"
 
 
 def _evaluator(run: Run, resources: contextlib.ExitStack) -> "Evaluator | None":

@@ -5,6 +5,7 @@ import time
 
 import torch
 
+from offline_rl._algorithms.base import CriticAlgorithm
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.messages import note, progress
 from offline_rl._runs.folder import Run
@@ -13,6 +14,7 @@ from offline_rl._training import checkpoints
 from offline_rl._training.evaluation import Evaluator
 from offline_rl._training.learner import Learner
 from offline_rl._training.stopping import Stopped, StopRequest
+from offline_rl._training.validation import validation_errors
 
 # Reading a metric waits for the device, so they are checked only this often between rows.
 FINITE_CHECK_EVERY = 100
@@ -44,9 +46,11 @@ class Loop:
 
     def advance(self) -> None:
         """One update, and whatever falls due after it."""
+        self.learner.explore(on_step=self.stop.check)
         self.learner.update()
         if self.learner.step % FINITE_CHECK_EVERY == 0:
             self._require_finite(weights=False)
+        checkpoints.keep_policy_if_due(self.run, self.learner)
         self._write_row_if_due()
         overdue = time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds
         if overdue or self.learner.step % self.settings.checkpoint_every == 0:
@@ -61,8 +65,13 @@ class Loop:
         self._require_finite(weights=bool(evaluates))
         rate = (step - self._timed_step) / (time.monotonic() - self._timed_at)
         scores = self._evaluate(self.evaluator) if self.evaluator and evaluates else {}
-        means = self.learner.take_means() if logs else {}
-        self.run.metrics.append({"step": step} | {f"train/{name}": mean for name, mean in means.items()} | scores)
+        row: Row = {"step": step}
+        if self.learner.explorer:
+            row["env_steps"] = self.learner.explorer.experience.rows
+        if logs:
+            row |= {f"train/{name}": mean for name, mean in self.learner.means.take().items()}
+            row |= validation_errors(self.learner)
+        self.run.metrics.append(row | scores)
         self.history.last_row_step = step
 
         self.run.timing.append(
@@ -74,21 +83,21 @@ class Loop:
 
     @torch.no_grad()
     def _evaluate(self, evaluator: Evaluator) -> Row:
-        learner, policy, data = self.learner, self.learner.policy, self.learner.data
+        learner, policy, units = self.learner, self.learner.policy, self.learner.units
         rollouts = evaluator.run(policy, on_step=self.stop.check)
-        starts = policy.observation_scaler(policy.stack(rollouts.first_observations))
         mean_return = float(rollouts.returns.mean())
         scores = {
             "eval/return": mean_return,
             "eval/return_std": float(rollouts.returns.std()),
             "eval/length": rollouts.mean_length,
-            # Both are of the rewards that the critics learn, divided by the scale.
-            "eval/predicted_q": learner.algorithm.value(starts, policy.actor.act(starts)).mean().item()
-            / data.reward_scale,
-            "eval/discounted_return": rollouts.discounted_return(
-                self.settings.discount, shift=data.reward_shift / data.reward_scale
-            ),
         }
+        # Both are of the rewards that the critics learn, divided by the scale.
+        if isinstance(learner.algorithm, CriticAlgorithm):
+            starts = policy.observation_scaler(policy.stack(rollouts.starts))
+            predicted = learner.algorithm.value(starts, policy.actor.act(starts))
+            scores["eval/predicted_q"] = predicted.mean().item() / units.reward_scale
+        shift = units.reward_shift / units.reward_scale
+        scores["eval/discounted_return"] = rollouts.discounted_return(self.settings.discount, shift)
         line = f"update {learner.step:,}: return {mean_return:,.1f} ± {scores['eval/return_std']:,.1f}"
         if reference := self.run.record.dataset.reference:
             scores["eval/normalized_score"] = reference.score(mean_return)

@@ -4,21 +4,19 @@ from typing import Any
 
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.resolve import resolve
-from offline_rl._runs.folder import Run, Which
+from offline_rl._runs.folder import Run
 
 DEFAULT_EPISODES = 10
 
 
-def score(run: Run, which: Which, episodes: int | None, seed: int | None) -> dict[str, Any]:
+def score(run: Run, which: str, episodes: int | None, seed: int | None) -> dict[str, Any]:
     """By default on the run's own evaluation episodes, which reproduces its logged score."""
     protocol = {
         "eval_episodes": episodes or run.settings.eval_episodes or DEFAULT_EPISODES,
         "eval_seed": run.settings.eval_seed if seed is None else seed,
     }
     settings = resolve(run.record.algorithm, protocol)
-    if not run.policy_path(which).is_file():
-        fix = "It was never evaluated; use --policy last." if which == "best" else "Run `offline-rl resume` on it."
-        raise OfflineRLError(f"{run.path} has no {which} policy. {fix}")
+    path = run.saved_policy(which)
 
     from offline_rl._data.environment import NoEnvironment
     from offline_rl._policy import read_policy
@@ -31,7 +29,7 @@ def score(run: Run, which: Which, episodes: int | None, seed: int | None) -> dic
     except NoEnvironment as error:
         raise OfflineRLError(f"Cannot score {run.path} without its environment. {error}") from None
     with evaluator, tuned(choose_device("cpu"), choose_threads(attempts[-1]["threads"] if attempts else 1)):
-        policy, step = read_policy(run.policy_path(which))
+        policy, step = read_policy(path)
         rollouts = evaluator.run(policy)
     mean = float(rollouts.returns.mean())
     return {
@@ -44,7 +42,7 @@ def score(run: Run, which: Which, episodes: int | None, seed: int | None) -> dic
         "std_return": float(rollouts.returns.std()),
         "returns": rollouts.returns.tolist(),
         "mean_length": rollouts.mean_length,
-        "dataset_mean_return": dataset.returns.mean,
+        "dataset_mean_return": dataset.mean_return,
         "normalized_score": dataset.reference.score(mean) if dataset.reference else None,
         "reference": dataset.reference.model_dump() if dataset.reference else None,
     }

@@ -1,0 +1,15 @@
+# Hopper, HalfCheetah and Walker2d: each paper's recipe, which is also its default.
+batch_size: 256
+discount: 0.99
+cql:
+  conservative_weight: 10
+  actor_learning_rate: 3e-5
+calql:
+  conservative_weight: 10
+  actor_learning_rate: 3e-5
+iql:
+  expectile: 0.7
+  inverse_temperature: 3
+  reward_scale: auto
+rebrac:
+  batch_size: 1024

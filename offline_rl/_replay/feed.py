@@ -1,0 +1,99 @@
+"""Where a run's batches come from: its dataset, its own experience or both, uniformly or by priority."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offline_rl._batch import Batch
+from offline_rl._config.settings import CriticSettings
+from offline_rl._replay.priorities import EXPONENTS, Priorities
+from offline_rl._replay.transitions import Transitions
+
+SCORING_ROWS = 1024
+
+
+@dataclasses.dataclass
+class Pool:
+    transitions: Transitions
+    rows: int
+    """How many of each batch are its."""
+    capacity: int
+    priorities: list[Priorities] = dataclasses.field(default_factory=list)
+    """One for each critic."""
+
+
+class Feed:
+    def __init__(self, pools: list[Pool], generator: torch.Generator) -> None:
+        self.pools, self.generator = [pool for pool in pools if pool.rows], generator
+
+    def uniform(self, factor: int = 1) -> Batch:
+        return _joined([pool.transitions.sample(factor * pool.rows, self.generator) for pool in self.pools])
+
+    def state(self) -> dict[str, Tensor]:
+        return {"generator": self.generator.get_state()}
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        self.generator.set_state(tensors["generator"])
+
+
+class PrioritisedFeed(Feed):
+    def __init__(self, pools: list[Pool], generator: torch.Generator, settings: CriticSettings, critics: int) -> None:
+        super().__init__(pools, generator)
+        self.factor, self.critics = settings.laber_factor if settings.downsamples else 1, critics
+        usual = EXPONENTS[str(settings.priority)]
+        exponent = usual[0] if settings.priority_exponent == "auto" else settings.priority_exponent
+        self.first_exponent = usual[1] if settings.importance_exponent == "auto" else settings.importance_exponent
+        for pool in self.pools:
+            pool.priorities = [Priorities(pool.capacity, exponent) for _ in range(critics)]
+        self._drawn: list[tuple[Priorities, np.ndarray]] = []
+
+    def candidates(self, progress: float) -> tuple[Batch, Tensor]:
+        """A block of rows for each critic, and their importance weights [K, M]. `progress` goes from 0 to 1."""
+        exponent = self.first_exponent + progress * (1 - self.first_exponent)
+        self._drawn, batches, weights = [], [], []
+        for critic in range(self.critics):
+            for pool in self.pools:
+                uniforms = torch.rand(self.factor * pool.rows, dtype=torch.float64, generator=self.generator).numpy()
+                positions, importance = pool.priorities[critic].draw(uniforms, pool.transitions.count, exponent)
+                self._drawn.append((pool.priorities[critic], positions))
+                rows = pool.transitions.rows_at(torch.from_numpy(positions))
+                batches.append(pool.transitions.batch(rows, self.generator))
+                weights.append(importance)
+        return _joined(batches), torch.from_numpy(np.concatenate(weights)).float().view(self.critics, -1)
+
+    def refresh(self, scores: Tensor) -> None:
+        """Take the scores [K, M] of the last candidates."""
+        parts = scores.cpu().reshape(-1).split([len(positions) for _, positions in self._drawn])
+        for (priorities, positions), part in zip(self._drawn, parts, strict=True):
+            priorities.update(positions, part.numpy())
+
+    def score_all(self, transitions: Transitions, score: Callable[[Batch], Tensor]) -> None:
+        """Offline no row is ever new, so from a constant start those not yet drawn would starve as errors grow."""
+        for pool in (pool for pool in self.pools if pool.transitions is transitions):
+            for positions in torch.arange(transitions.count).split(SCORING_ROWS):
+                scores = score(transitions.batch(transitions.rows_at(positions)))
+                for priorities, row in zip(pool.priorities, scores.cpu().numpy(), strict=True):
+                    priorities.update(positions.numpy(), row)
+
+    def _named(self) -> dict[str, Priorities]:
+        return {f"{n}.{k}": one for n, pool in enumerate(self.pools) for k, one in enumerate(pool.priorities)}
+
+    def state(self) -> dict[str, Tensor]:
+        tensors = super().state()
+        for name, priorities in self._named().items():
+            tensors[f"priorities.{name}"] = torch.from_numpy(priorities.tree.leaves)
+            tensors[f"highest.{name}"] = torch.tensor(priorities.highest, dtype=torch.float64)
+        return tensors
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        super().restore(tensors)
+        for name, priorities in self._named().items():
+            priorities.tree.fill(tensors[f"priorities.{name}"].numpy())
+            priorities.highest = float(tensors[f"highest.{name}"])
+
+
+def _joined(batches: list[Batch]) -> Batch:
+    return batches[0] if len(batches) == 1 else Batch(*map(torch.cat, zip(*batches, strict=True)))
