@@ -1,11 +1,11 @@
 """Commands for single runs."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from offline_rl._cli.shared import Config, Json, Overrides, Presets, Steps, Wandb, one_or_many, show
+from offline_rl._cli.shared import Config, Json, Overrides, Presets, Steps, Wandb, show
 
 if TYPE_CHECKING:
     from offline_rl._runs.folder import Run
@@ -92,31 +92,6 @@ def _show_result(run: "Run", as_json: bool) -> None:
         text += "." if data_return is None else f"; the data's is {data_return:,.1f}."
     facts = {"run": str(run.path), "step": status.step, "mean_return": status.latest_return}
     show(facts | {"dataset_mean_return": data_return}, text, as_json)
-
-
-@app.command("eval")
-def evaluate(
-    paths: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
-    policy: Annotated[Literal["last", "best"], typer.Option(help="Which saved policy.")] = "last",
-    episodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="[default: the run's eval_episodes]")] = None,
-    seed: Annotated[int | None, typer.Option(min=0, metavar="N", help="[default: the run's eval_seed]")] = None,
-    as_json: Json = False,
-) -> None:
-    """Score saved policies in their dataset's environment."""
-    from offline_rl._runs.folder import Run
-    from offline_rl._training.scoring import score
-
-    results = [score(run, policy, episodes, seed) for run in list(map(Run.open, paths))]
-    lines = []
-    for result in results:
-        lines.append(
-            "{run}: return {mean_return:,.1f} ± {std_return:,.1f} over {episodes} episodes "
-            "({policy} policy, update {step:,}; the data's is {dataset_mean_return:,.1f})".format_map(result)
-        )
-        if result["reference"]:
-            scale = "0 is {low:,.1f} and 100 is {high:,.1f}, from {name}".format_map(result["reference"])
-            lines.append(f"  normalised score {result['normalized_score']:.1f} ({scale})")
-    show(one_or_many(results), "\n".join(lines), as_json)
 
 
 @app.command()

@@ -41,6 +41,10 @@ class Description(Record):
     notes: tuple[str, ...] = ()
     """What was assumed or repaired in reading it."""
 
+    @property
+    def names_environment(self) -> bool:
+        return bool(self.environment or self.eval_environment)
+
 
 class Spread(Record):
     mean: float

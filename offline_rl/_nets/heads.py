@@ -62,8 +62,8 @@ class Actor(Network):
 
     OUTPUTS_PER_ACTION = 1
 
-    def __init__(self, shapes: Shapes, width: int, layers: int, members: int = 1) -> None:
-        super().__init__(shapes, width, layers, self.OUTPUTS_PER_ACTION * shapes.actions, members)
+    def __init__(self, shapes: Shapes, width: int, layers: int, members: int = 1, layer_norm: bool = False) -> None:
+        super().__init__(shapes, width, layers, self.OUTPUTS_PER_ACTION * shapes.actions, members, 0, layer_norm)
 
     def act(self, observation: Tensor) -> Tensor:
         outputs = self.outputs(observation)[0, :, : self.shapes.actions]
@@ -125,8 +125,10 @@ def chosen(values: Tensor, action: Tensor) -> Tensor:
     return values.gather(-1, action.expand(values.shape[:-1])[..., None]).squeeze(-1)
 
 
-def critics_for(shapes: Shapes, width: int, layers: int, members: int = 2) -> Critics | DiscreteCritics:
-    return (DiscreteCritics if shapes.discrete else Critics)(shapes, width, layers, members)
+def critics_for(
+    shapes: Shapes, width: int, layers: int, members: int = 2, layer_norm: bool = False
+) -> Critics | DiscreteCritics:
+    return (DiscreteCritics if shapes.discrete else Critics)(shapes, width, layers, members, layer_norm)
 
 
 def _normal(policy: tuple[Tensor, Tensor], generator: torch.Generator) -> Tensor:

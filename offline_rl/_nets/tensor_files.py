@@ -42,6 +42,10 @@ def load_tensors(path: Path, version: int) -> tuple[dict[str, Tensor], dict[str,
     return tensors, header["record"]
 
 
+def below(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
 def _checksum(tensors: Mapping[str, Tensor], record: dict[str, Any]) -> str:
     digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
     for name in sorted(tensors):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from offline_rl._batch import Batch
 from offline_rl._config.settings import CriticSettings
+from offline_rl._nets.tensor_files import below
 from offline_rl._replay.priorities import EXPONENTS, Priorities
 from offline_rl._replay.transitions import Transitions
 
@@ -79,20 +80,18 @@ class PrioritisedFeed(Feed):
                     priorities.update(positions.numpy(), row)
 
     def _named(self) -> dict[str, Priorities]:
-        return {f"{n}.{k}": one for n, pool in enumerate(self.pools) for k, one in enumerate(pool.priorities)}
+        return {f"priorities{n}.{k}": one for n, pool in enumerate(self.pools) for k, one in enumerate(pool.priorities)}
 
     def state(self) -> dict[str, Tensor]:
         tensors = super().state()
         for name, priorities in self._named().items():
-            tensors[f"priorities.{name}"] = torch.from_numpy(priorities.tree.leaves)
-            tensors[f"highest.{name}"] = torch.tensor(priorities.highest, dtype=torch.float64)
+            tensors |= {f"{name}.{key}": value for key, value in priorities.state().items()}
         return tensors
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         super().restore(tensors)
         for name, priorities in self._named().items():
-            priorities.tree.fill(tensors[f"priorities.{name}"].numpy())
-            priorities.highest = float(tensors[f"highest.{name}"])
+            priorities.restore(below(f"{name}.", tensors))
 
 
 def _joined(batches: list[Batch]) -> Batch:

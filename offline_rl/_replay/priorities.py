@@ -1,6 +1,8 @@
 """Prioritised replay (Schaul, Quan, Antonoglou and Silver 2016): rows drawn by a power of their last score."""
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from offline_rl._replay.sum_tree import SumTree
 
@@ -28,3 +30,10 @@ class Priorities:
         """Positions, and weights that at an exponent of 1 undo the bias against drawing `count` rows uniformly."""
         positions, probabilities = self.tree.draw(uniforms)
         return positions, (count * probabilities) ** -importance_exponent
+
+    def state(self) -> dict[str, Tensor]:
+        return {"leaves": torch.tensor(self.tree.leaves), "highest": torch.tensor(self.highest, dtype=torch.float64)}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.tree.fill(state["leaves"].numpy())
+        self.highest = float(state["highest"])

@@ -65,11 +65,14 @@ def returns_chart(lines: Sequence[Line], with_values: bool) -> Figure:
 
 def losses_chart(lines: Sequence[Line], metrics: Sequence[str]) -> Figure:
     keys = [(line.label, {"color": line.colour}) for line in lines]
+    if any(result.series.get("validation/action_error") for line in lines for result in line.cell.results):
+        keys.append(("on held-out episodes", {"color": "#555555", "linestyle": "--"}))
     figure, panels = _figure(len(metrics), columns=4, height=1.8, keys=keys)
     for panel, metric in zip(panels, metrics, strict=True):
         panel.set_title(metric.removeprefix("train/"))
         for line in lines:
             _draw(panel, line, metric)
+            _draw(panel, line, metric.replace("train/", "validation/"), linestyle="--")
     return figure
 
 

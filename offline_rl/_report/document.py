@@ -10,6 +10,7 @@ from offline_rl._config.resolve import resolve
 from offline_rl._config.settings import OPERATIONAL, ScratchSettings, Settings, as_text
 from offline_rl._report.blocks import Block, Chart, Heading, Table, Text
 from offline_rl._report.charts import COLOURS, MOST_LINES, Line, losses_chart, returns_chart
+from offline_rl._report.estimates import estimate_blocks
 from offline_rl._report.scores import NOTHING, Scores, number
 from offline_rl._report.study import RETURN, Cell, Method, Study, Task, differing
 from offline_rl._runs.folder import Parent
@@ -24,6 +25,7 @@ def document(scores: Scores, title: str) -> list[Block]:
         Text(f"{counts} Datasets: {len({task.dataset.dataset_id for task in study.tasks})}."),
         *_warnings(study),
         *scores.blocks(),
+        *estimate_blocks(study),
         *_curves(study),
         *_values(study),
         *_losses(study),
@@ -107,7 +109,7 @@ def _losses(study: Study) -> Iterator[Block]:
         for algorithm in dict.fromkeys(method.values["algorithm"] for method in study.methods):
             cells = [cell for cell in study.ranked(task) if cell.method.values["algorithm"] == algorithm]
             series = [key for cell in cells[:MOST_LINES] for result in cell.results for key in result.series]
-            if metrics := [key for key in dict.fromkeys(series) if key.startswith(("train/", "validation/"))]:
+            if metrics := [key for key in dict.fromkeys(series) if key.startswith("train/")]:
                 some = f", the top {MOST_LINES} of {len(cells)} methods" if len(cells) > MOST_LINES else ""
                 title = f"{algorithm} on {task.label}{some}"
                 figure = losses_chart(_lines(study, cells[:MOST_LINES]), metrics)

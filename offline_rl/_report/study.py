@@ -129,12 +129,13 @@ class Study:
         return sorted(self.cells_of(task), key=lambda c: -s.mean() if len(s := c.scores(self.choice)) else math.inf)
 
     def missing_seeds(self, cell: Cell) -> list[str]:
-        """Seeds that some run of the report has, and for which this cell has no score."""
+        """Seeds that some run of the report has, and for which this cell has no score though it could."""
         own = {result.settings.seed: result for result in cell.results}
+        scorable = cell.task.dataset.names_environment
         return [
             f"{seed} ({'absent' if seed not in own else 'not evaluated' if own[seed].finished else own[seed].state})"
             for seed in sorted({result.settings.seed for result in self.results})
-            if seed not in own or own[seed].score(self.choice) is None
+            if seed not in own or not own[seed].finished or (scorable and own[seed].score(self.choice) is None)
         ]
 
 

@@ -146,6 +146,11 @@ class Run:
         found = (path.stem.removeprefix("step-") for path in (self.path / "policies").glob("step-*.safetensors"))
         return sorted(int(number) for number in found if number.isdecimal())
 
+    def saved_policies(self, which: str) -> list[Path]:
+        if which.strip().lower() != "all":
+            return [self.saved_policy(which)]
+        return [*map(self.policy_path, self.kept_policies()), self.saved_policy("last")]
+
     def saved_policy(self, which: str | int) -> Path:
         """The file of a policy that a user names, or a message that lists those there are."""
         name = str(which).strip().lower().replace(",", "")

@@ -9,10 +9,10 @@ from torch import Tensor
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.messages import warn
 from offline_rl._config.settings import OPERATIONAL, Settings
-from offline_rl._nets.tensor_files import DamagedFile, load_tensors, save_tensors
+from offline_rl._nets.tensor_files import DamagedFile, below, load_tensors, save_tensors
 from offline_rl._policy import save_policy
 from offline_rl._runs.folder import START_NAME, Run
-from offline_rl._training.learner import Learner, below
+from offline_rl._training.learner import Learner
 
 FORMAT_VERSION = 1
 

@@ -147,7 +147,7 @@ def _described(run: Run) -> str:
     )
     if count := held_out_episodes(run.settings, dataset):
         facts.append(f"{count:,} of {dataset.episodes:,} episodes held out")
-    elif not (dataset.environment or dataset.eval_environment):
+    elif not dataset.names_environment:
         facts.append(f"none of its {dataset.episodes:,} episodes held out")
     return f"{dataset.dataset_id} ({', '.join([*facts, 'online'] if run.is_online else facts)})"
 

@@ -13,6 +13,7 @@ from offline_rl._algorithms.prioritised import scores_of, td_rows
 from offline_rl._config.settings import CriticSettings
 from offline_rl._data.store import Store
 from offline_rl._nets.scalers import shapes_of
+from offline_rl._nets.tensor_files import below
 from offline_rl._policy import PolicyModule
 from offline_rl._replay.columns import Columns
 from offline_rl._replay.experience import Experience
@@ -154,7 +155,3 @@ class Learner:
     def close(self) -> None:
         if self.explorer:
             self.explorer.environment.close()
-
-
-def below(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -63,7 +63,7 @@ def _require_no_data_needed(settings: ScratchSettings, dataset: Manifest) -> Non
 def held_out_episodes(settings: Settings, dataset: Manifest) -> int:
     fraction = settings.validation_fraction if isinstance(settings, OfflineSettings) else 0
     if fraction == "auto":
-        wanted = not (dataset.environment or dataset.eval_environment) and dataset.episodes >= FEWEST_TO_HOLD_OUT
+        wanted = not dataset.names_environment and dataset.episodes >= FEWEST_TO_HOLD_OUT
         fraction = AUTOMATIC_FRACTION if wanted else 0
     if fraction and dataset.episodes < 2:
         raise OfflineRLError(

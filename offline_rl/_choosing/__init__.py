@@ -1,0 +1,1 @@
+"""Judging policies from logged data alone."""

@@ -1,0 +1,66 @@
+"""A dataset as off-policy evaluation sees it: raw rewards, first states, and what the logging policy earned."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offline_rl._config.resolve import resolve
+from offline_rl._data.store import Store
+from offline_rl._nets.scalers import shapes_of
+from offline_rl._policy import PolicyModule
+from offline_rl._replay.columns import Columns
+from offline_rl._replay.transitions import Recipe, Transitions, returns_to_go
+from offline_rl._replay.units import Units
+
+ROWS_AT_ONCE = 1024
+
+
+class Log:
+    def __init__(self, store: Store, discount: float, frames: int, device: torch.device) -> None:
+        self.manifest, self.discount, self.device = store.manifest, discount, device
+        self.columns = Columns.of(store)
+        units = Units.fitted(resolve("bc", {"frame_stack": frames}), store.manifest, self.columns, None)
+        units.to(device)
+        self.data = Transitions(self.columns, units, Recipe(discount))
+        self.shapes = shapes_of(units.observations, units.actions)
+        self.starts, self.lengths, self.terminated = (
+            torch.from_numpy(np.array(store.array(f"episodes/{name}"))) for name in ("start", "length", "terminated")
+        )
+        self.episode = torch.arange(len(self.starts)).repeat_interleave(self.lengths)
+
+    @functools.cached_property
+    def logged_return(self) -> float:
+        weights = self.discount ** (torch.arange(self.data.count) - self.starts[self.episode]).double()
+        return float(weights @ self.columns.reward.double()) / len(self.starts)
+
+    @property
+    def cut_off_share(self) -> float:
+        """The share of the discount's total weight that falls after the logged episodes were truncated."""
+        return float((self.discount ** self.lengths.double() * ~self.terminated).mean())
+
+    @functools.cached_property
+    def value_units(self) -> tuple[float, float]:
+        """A centre and a spread for values, so that fitting goes alike whatever the reward's unit."""
+        columns = self.columns
+        returns = returns_to_go(columns.reward, columns.terminated, columns.bounds, self.discount).double()
+        return float(returns.mean()), max(float(returns.std(correction=0)), float(returns.abs().mean()) / 10) or 1
+
+    @property
+    def value_limits(self) -> tuple[float, float]:
+        """No policy's value lies outside these, if rewards stay within the logged ones."""
+        rewards, horizon = self.columns.reward, 1 / (1 - self.discount)
+        going_on, ending = rewards[~self.columns.terminated] * horizon, rewards[self.columns.terminated]
+        extremes = torch.cat([going_on, ending])
+        return float(extremes.min()), float(extremes.max())
+
+    @torch.no_grad()
+    def actions_of(self, policy: PolicyModule, rows: Tensor, following: bool = False) -> Tensor:
+        """In training units, at the rows' observations or at their next ones."""
+        read, scaler = (
+            self.columns.next_observation if following else self.columns.observation,
+            policy.observation_scaler,
+        )
+        parts = ([array.to(self.device) for array in read(part, scaler.frames)] for part in rows.split(ROWS_AT_ONCE))
+        return torch.cat([policy.actor.act(scaler(arrays)) for arrays in parts])

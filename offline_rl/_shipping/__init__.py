@@ -1,0 +1,1 @@
+"""Handing a trained policy on: to Python, as files, as a video."""
