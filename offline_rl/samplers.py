@@ -42,6 +42,8 @@ class PERSampler(_Saved):
     A row with no score yet has the highest priority so far. `importance_exponent` may be raised as training goes.
     """
 
+    reduction = "max"  # How TorchRL's buffer joins several scores of one row.
+
     def __init__(
         self, priority_exponent: float = EXPONENTS["per"][0], importance_exponent: float = EXPONENTS["per"][1]
     ) -> None:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from tensordict.nn import TensorDictModule
 from torchrl.modules import ProbabilisticActor, TanhNormal
-from torchrl.objectives import CQLLoss, SoftUpdate
+from torchrl.objectives import CQLLoss
 
 from offline_rl._algorithms import cql
 from offline_rl._algorithms.gaussians import squashed_log_density, squashed_sample
@@ -13,15 +13,9 @@ from tests.support import oracle
 from tests.support.oracle import ACTIONS, DISCOUNT, PROPOSALS, ROWS, assert_same
 
 
-class PlainActor(oracle.Plain):
-    def forward(self, observation):
-        mean, log_std = super().forward(observation).chunk(2, dim=-1)
-        return mean, (log_std - 1).clamp(-20, 2).exp()
-
-
 def torchrl_loss(algorithm):
     settings = algorithm.settings
-    head = TensorDictModule(PlainActor(algorithm.actor.mlp), ["observation"], ["loc", "scale"])
+    head = TensorDictModule(oracle.PlainGaussian(algorithm.actor.mlp), ["observation"], ["loc", "scale"])
     loss = CQLLoss(
         ProbabilisticActor(head, ["loc", "scale"], distribution_class=TanhNormal),
         oracle.critic_modules(algorithm),
@@ -33,10 +27,7 @@ def torchrl_loss(algorithm):
         with_lagrange=settings.target_gap is not None,
         lagrange_thresh=settings.conservative_weight * (settings.target_gap or 0),
     ).double()
-    loss.make_value_estimator(gamma=DISCOUNT)
-    loss.value_estimator.gamma = torch.tensor(DISCOUNT, dtype=torch.float64)
-    SoftUpdate(loss, tau=0.005)
-    oracle.copy_targets(algorithm, loss)
+    oracle.copy_targets(algorithm, oracle.prepared(loss))
     loss.log_alpha.data.copy_(algorithm.log_entropy_weight)
     if settings.target_gap is not None:
         loss.log_alpha_prime.data.copy_(algorithm.log_multiplier)
@@ -98,19 +89,18 @@ def critic_gradient(algorithm, batch, noise):
 
 
 @pytest.mark.parametrize(
-    "options", [{"penalty_draws": 1}, {"penalty_draws": 2}, {"penalty_temperature": 0.3}, {"gap_floor": 3.77}], ids=str
+    "options", [{"penalty_draws": 1}, {}, {"penalty_temperature": 0.3}, {"gap_floor": 3.77}, {"name": "calql"}], ids=str
 )
 def test_sampled_penalty_has_the_exact_value_and_the_exact_mean_gradient(options):
-    exact, sampled = (oracle.build("cql", penalty=penalty, **options) for penalty in ("exact", "sampled"))
+    exact, sampled = (oracle.build(**{"name": "cql"} | options, penalty=penalty) for penalty in ("exact", "sampled"))
     batch, _ = oracle.batches(rows=3)
     noise = exact.draw_noise(batch, torch.Generator().manual_seed(2))
     expected, expected_metrics = critic_gradient(exact, batch, noise)
 
     # The draws change only where an offset crosses a boundary, so the mean over offsets is a finite sum.
     rows = exact.critic_rows(batch, *exact.actor(batch.observation), noise)
-    logits = (
-        exact.critics.score(rows.observation, rows.proposals) / exact.settings.penalty_temperature - rows.log_density
-    )
+    q_proposed = exact.critics.score(rows.observation, rows.proposals)
+    logits = cql.proposal_logits(q_proposed, rows, exact.settings.penalty_temperature)
     boundaries = (logits.softmax(-1).cumsum(-1) * exact.settings.penalty_draws).detach().flatten() % 1
     edges = torch.cat([boundaries, torch.tensor([0.0, 1.0])]).sort().values
     mean, furthest = torch.zeros_like(expected), 0.0
@@ -139,7 +129,9 @@ def test_each_loss_reaches_only_its_own_weights():
     rows = algorithm.critic_rows(batch, *policy, noise)
 
     for values in (algorithm.exact_values(rows), algorithm.sampled_values(rows, noise.resampling)):
-        losses = algorithm.critic_losses(*values, rows.td_target)[0] | algorithm.actor_losses(batch, *policy, noise)[0]
+        losses = (
+            algorithm.critic_losses(*values, rows.td_target)[0] | algorithm.actor_losses(batch, *policy, noise.actor)[0]
+        )
         assert {name: oracle.reached_by(loss, algorithm) for name, loss in losses.items()} == {
             "td_loss": {"critics"},
             "conservative_loss": {"critics"},

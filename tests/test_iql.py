@@ -4,10 +4,10 @@ import pytest
 import torch
 from tensordict.nn import TensorDictModule
 from torchrl.modules import IndependentNormal, ProbabilisticActor, ValueOperator
-from torchrl.objectives import IQLLoss, SoftUpdate
+from torchrl.objectives import IQLLoss
 
 from tests.support import oracle
-from tests.support.oracle import DISCOUNT, assert_same
+from tests.support.oracle import assert_same
 
 
 class PlainActor(oracle.Plain):
@@ -23,34 +23,31 @@ class PlainActor(oracle.Plain):
 @pytest.mark.parametrize("inverse_temperature", [3, 60], ids=["ordinary weights", "capped weights"])
 def test_losses_and_gradients_equal_torchrls(inverse_temperature):
     algorithm = oracle.build("iql", expectile=0.75, inverse_temperature=inverse_temperature)
-    algorithm.state_value.tensors[-1].data -= 0.06
+    algorithm.state_value.mlp.tensors[-1].data -= 0.06
     batch, tensordict = oracle.batches()
     head = TensorDictModule(PlainActor(algorithm.actor), ["observation"], ["loc", "scale"])
     loss = IQLLoss(
         ProbabilisticActor(head, ["loc", "scale"], distribution_class=IndependentNormal),
         oracle.critic_modules(algorithm),
-        ValueOperator(oracle.Plain(algorithm.state_value), ["observation"]),
+        ValueOperator(oracle.Plain(algorithm.state_value.mlp), ["observation"]),
         loss_function="l2",
         expectile=0.75,
         temperature=inverse_temperature,
     )
-    loss.make_value_estimator(gamma=DISCOUNT)
-    loss.value_estimator.gamma = torch.tensor(DISCOUNT, dtype=torch.float64)
-    SoftUpdate(loss, tau=0.005)
-    oracle.copy_targets(algorithm, loss)
+    oracle.copy_targets(algorithm, oracle.prepared(loss))
     names = {"td_loss": "loss_qvalue", "value_loss": "loss_value", "actor_loss": "loss_actor"}
 
     theirs = loss(tensordict)
     sum(theirs[name] for name in names.values()).backward()
     ours = algorithm.backward(batch, [])
 
-    advantage = algorithm.target_critics(batch.observation, batch.action).amin(0) - algorithm.state_value(
+    advantage = algorithm.target_critics(batch.observation, batch.action).amin(0) - algorithm.state_value.outputs(
         batch.observation
     ).view(-1)
     assert advantage.min() < 0 < math.log(100) / 60 < advantage.max()
     assert_same({name: ours[name] for name in names}, {name: theirs[key].detach() for name, key in names.items()})
     oracle.assert_same_gradients(algorithm.critics.mlp, loss.qvalue_network_params)
-    oracle.assert_same_gradients(algorithm.state_value, loss.value_network_params)
+    oracle.assert_same_gradients(algorithm.state_value.mlp, loss.value_network_params)
     oracle.assert_same_gradients(algorithm.actor.mlp, loss.actor_network_params)
     assert_same(algorithm.actor.log_std.grad, loss.actor_network_params["module", "0", "module", "log_std"].grad)
 

@@ -3,40 +3,67 @@ from pathlib import Path
 
 import pytest
 
-from offline_rl._algorithms import ALGORITHMS
 from offline_rl._runs.folder import Run
 from offline_rl._training.evaluation import Evaluator
-from tests.support.commands import TINY, ended, started, wait_until
+from tests.support.commands import TINY, ended, started, tiny, wait_until
 from tests.support.datasets import flip_byte
+from tests.support.oracle import FORMS
 from tests.support.runs import outcome, rows_in
 
 RUN, WHOLE = Path("run"), Path("whole")
 # No interval divides another, so that checkpoints fall inside logging intervals.
-SETTINGS = [*TINY, "log_every=7", "eval_every=90", "checkpoint_every=53", "iql.actor_dropout=0.1", "cql.target_gap=2"]
+INTERVALS = ["log_every=7", "eval_every=90", "checkpoint_every=53"]
+SETTINGS = [*TINY, *INTERVALS, "actor_dropout=0.1"]
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_killed_and_stopped_run_ends_bit_for_bit_like_an_unbroken_one(cli, name):
-    train = ["train", name, *SETTINGS, "steps=900"]
-    cli(*train, "--out", WHOLE).ok()
-
-    arguments = [*train, "--out", RUN]
-    for number, rows in ((signal.SIGKILL, 20), (signal.SIGTERM, 45), (signal.SIGINT, 70)):
+def interrupted_and_whole(cli, command, signals):
+    cli(*command, "--out", WHOLE).ok()
+    arguments = [*command, "--out", RUN]
+    for count, number in enumerate(signals, 1):
         with started(*arguments) as process:
-            wait_until(lambda rows=rows: rows_in(RUN) >= rows)
+            wait_until(lambda count=count: rows_in(RUN) >= 20 * count, every=0.005)
             process.send_signal(number)
             result = ended(process)
+        assert result.code == (-number if number == signal.SIGKILL else 128 + number)
         if number != signal.SIGKILL:
-            assert result.code == 128 + number
             assert "offline-rl resume run" in result.err and "Traceback" not in result.err
         arguments = ["resume", RUN]
     with (RUN / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9')
     cli(*arguments).ok()
+    assert len(Run.open(RUN).attempts.read()) == len(signals) + 1
+    return outcome(RUN), outcome(WHOLE)
 
-    assert len(Run.open(RUN).attempts.read()) == 4
-    assert outcome(RUN) == outcome(WHOLE)
-    assert (RUN / "policies/best.safetensors").read_bytes() == (WHOLE / "policies/best.safetensors").read_bytes()
+
+# Between them, every sampler and everything else that has state of its own.
+OPTIONS = {
+    ("cql", False): "target_gap=2 sampler=per",
+    ("cql", True): "sampler=laber_ger target_update_every=9",
+    ("iql", False): "actor_dropout=0.1 validation_fraction=0.2",
+    ("iql", True): "sampler=laber frame_stack=2",
+    ("bc", False): "steps=2000",
+    ("bc", True): "steps=2000",
+    ("td3bc", False): "n_step=3",
+    ("rebrac", False): "sampler=ger",
+    ("calql", False): "",
+    ("sac", False): "sampler=laber_per updates_per_env_step=2",
+    ("dqn", True): "sampler=per replay_size=100 updates_per_env_step=0.5 n_step=2 epsilon_env_steps=300",
+}
+
+
+@pytest.mark.parametrize(("name", "discrete"), FORMS)
+def test_killed_run_ends_bit_for_bit_like_an_unbroken_one(cli, name, discrete):
+    options = dict(word.split("=") for word in f"steps=400 {OPTIONS[name, discrete]}".split())
+    command = ["train", *tiny(name, discrete), *INTERVALS, *map("=".join, options.items())]
+    resumed, whole = interrupted_and_whole(cli, command, [signal.SIGKILL])
+    assert resumed == whole
+
+
+def test_fine_tuning_that_is_killed_and_stopped_ends_bit_for_bit_the_same(cli):
+    cli("train", *tiny("calql"), *INTERVALS, "steps=5", "--out", "start").ok()
+    command = ["finetune", "start", "steps=600", "warmup_env_steps=10", "sampler=per"]
+    resumed, whole = interrupted_and_whole(cli, command, [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+    assert resumed == whole
 
 
 @pytest.fixture

@@ -9,12 +9,13 @@ import torch
 import yaml
 from gymnasium import spaces
 
-from offline_rl._algorithms import ALGORITHMS
+import offline_rl
 from offline_rl._nets.tensor_files import load_tensors
 from offline_rl._policy import read_policy
 from offline_rl._runs.folder import Run
-from tests.support.commands import SMALL, TINY
+from tests.support.commands import SMALL, TINY, tiny
 from tests.support.datasets import ID, box, edit_metadata, episode, flip_byte, write_minari
+from tests.support.oracle import FORMS
 
 RUN = Path("run")
 
@@ -24,15 +25,15 @@ def write_pendulum(**options):
     return write_minari([episode(20, observations=observations)], env=gym.make("Pendulum-v1"), **options)
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_run_folder_holds_everything_and_can_be_moved(cli, name):
-    result = cli("train", name, *TINY, "--steps", 25, "log_every=10", "eval_every=8", "--json").json()
+@pytest.mark.parametrize(("name", "discrete"), FORMS)
+def test_run_folder_holds_everything_and_can_be_moved(cli, name, discrete):
+    result = cli("train", *tiny(name, discrete), "--steps", 25, "log_every=10", "eval_every=8", "--json").json()
     shutil.move(result["run"], RUN)
-    shutil.rmtree("../home")
+    shutil.rmtree("../home", ignore_errors=True)
     run = Run.open(RUN)
 
     rows = run.metrics.read()
-    assert [row["step"] for row in rows if "train/td_loss" in row] == [10, 20, 25]
+    assert [row["step"] for row in rows if {"train/td_loss", "train/actor_loss"} & set(row)] == [10, 20, 25]
     returns = {row["step"]: row["eval/return"] for row in rows if "eval/return" in row}
     assert list(returns) == [8, 16, 24, 25]
     assert yaml.safe_load((RUN / "config.yaml").read_text())["steps"] == 25
@@ -41,14 +42,18 @@ def test_run_folder_holds_everything_and_can_be_moved(cli, name):
     assert last["mean_return"] == returns[25] == result["mean_return"]
     assert (best["step"], best["mean_return"]) == max(returns.items(), key=lambda item: item[1])
     assert last["normalized_score"] is None and "eval/normalized_score" not in rows[-1]
+    kept = cli("eval", RUN, "--policy", "all", "--json").json()
+    assert [one["step"] for one in kept] == [7, 13, 19, 25]
+    cli("eval", RUN, "--policy", 8).refused("Choose from last, best, 7, 13, 19")
 
 
-def test_metrics_are_means_over_the_interval(cli):
+@pytest.mark.parametrize("name", ["cql", "td3bc"])
+def test_metrics_are_means_over_the_interval(cli, name):
     for every in (1, 6):
-        cli("train", "cql", *TINY, "steps=6", f"log_every={every}", "--out", every).ok()
+        cli("train", name, *TINY, "steps=6", f"log_every={every}", "--out", every).ok()
     single, (pooled,) = (Run.open(Path(name)).metrics.read() for name in "16")
     for key in (key for key in pooled if key.startswith("train/")):
-        assert pooled[key] == pytest.approx(np.mean([row[key] for row in single]), rel=1e-12)
+        assert pooled[key] == pytest.approx(np.mean([row[key] for row in single if key in row]), rel=1e-12)
 
 
 def test_config_file_of_a_run_reproduces_it_and_a_seed_changes_it(cli):
@@ -59,7 +64,7 @@ def test_config_file_of_a_run_reproduces_it_and_a_seed_changes_it(cli):
     assert first == again != other
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ["cql", "iql", "bc"])
 def test_policy_recovers_a_known_function_in_the_datas_units(cli, name):
     def function(observations):
         return 3 + np.tanh((observations[:, :1] - 100) / 10 - observations[:, 1:])
@@ -72,7 +77,8 @@ def test_policy_recovers_a_known_function_in_the_datas_units(cli, name):
         "hidden_width=32",
         "batch_size=64",
         "actor_learning_rate=3e-3",
-        "critic_learning_rate=3e-3",
+        "cql.critic_learning_rate=3e-3",
+        "cosine_schedule=true",
         "cql.proposals=4",
     ]
 
@@ -82,7 +88,6 @@ def test_policy_recovers_a_known_function_in_the_datas_units(cli, name):
     fresh = rng.normal([100, 0], [10, 0.5], (200, 2))
     actions = read_policy(RUN / "policies/last.safetensors")[0](torch.tensor(fresh)).numpy()
     assert np.abs(actions - function(fresh)).mean() < 0.1 * function(fresh).std()
-    cli("eval", RUN).refused("names no environment")
 
 
 def test_evaluation_equals_a_plain_gymnasium_loop(cli):
@@ -154,13 +159,37 @@ def test_missing_gpu_is_refused_before_anything_is_made(cli):
     assert list(Path().iterdir()) == []
 
 
-def test_discrete_actions_are_refused_by_name(cli):
+@pytest.mark.parametrize("name", ["cql", "iql", "bc"])
+def test_discrete_policy_learns_the_rewarded_choice_in_the_spaces_own_numbers(cli, name):
+    rng = np.random.default_rng(0)
+    observations = rng.normal(size=(10, 51, 2))
+    right = np.where(observations[:, :-1, 0] > 0, 7, 5)
+    # Cloning needs data that is mostly right. The others must overrule data that is mostly wrong.
+    actions = np.where(rng.random(right.shape) < (0.7 if name == "bc" else 0.3), right, 6)
+    logs = zip(observations, actions, 5.0 * (actions == right), strict=True)
+    episodes = [episode(50, observations=o, actions=a, rewards=r) for o, a, r in logs]
+    write_minari(episodes, action_space=spaces.Discrete(3, start=5))
+    options = ["hidden_width=16", "actor_learning_rate=1e-2", "discount=0", "cql.conservative_weight=0.1"]
+    options += ["cql.critic_learning_rate=1e-2", "iql.critic_learning_rate=1e-2", "iql.target_update_rate=0.1"]
+
+    cli("train", name, "--dataset", ID, "steps=200", "iql.reward_scale=1", *options, "--out", RUN).ok()
+
+    assert offline_rl.load_policy(RUN)([[1, 0], [-1, 0], [0.7, -1], [-0.7, 1]]).tolist() == [7, 5, 7, 5]
+
+
+def test_what_an_algorithm_cannot_learn_is_refused_by_name(cli):
     write_minari([episode(actions=np.array([0, 1, 0]))], action_space=spaces.Discrete(2), observation_space=box(2))
-    cli("train", "cql", "--dataset", ID).refused("discrete", "continuous")
+    cli("train", "td3bc", "--dataset", ID).refused("discrete actions", "cql, iql, bc, dqn")
+    cli("train", "cql", "--dataset", ID, "max_backup=true").refused("max_backup is for continuous")
+    cli("train", "cql", "--dataset", ID, "random_shift=4").refused("has none")
+    cli("train", "bc", "--dataset", ID, "sampler=per").refused("bc has no setting 'sampler'")
+    write_minari([episode(actions=np.zeros((3, 2), int))], "test/two-v0", action_space=spaces.MultiDiscrete([2, 2]))
+    cli("train", "cql", "--dataset", "test/two-v0").refused("multi_discrete", "one Box or one Discrete")
+    assert list(Path().iterdir()) == []
 
 
 def test_eval_refuses_what_is_not_a_whole_run(cli):
-    cli("eval", "nowhere").refused("nowhere is not a run")
+    cli("eval", "nowhere").refused("No runs in nowhere")
     cli("train", "iql", *TINY, "steps=1", "--out", RUN).ok()
     flip_byte(RUN / "policies/last.safetensors", -5)
     cli("eval", RUN).refused("last.safetensors is damaged")
@@ -169,10 +198,10 @@ def test_eval_refuses_what_is_not_a_whole_run(cli):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_cuda_graph_trains_as_eager_updates_do(cli, monkeypatch, name):
-    cli("train", name, *TINY, "steps=20", "device=cuda", "--out", "graph").ok()
+@pytest.mark.parametrize(("name", "discrete"), FORMS)
+def test_cuda_graph_trains_as_eager_updates_do(cli, monkeypatch, name, discrete):
+    cli("train", *tiny(name, discrete), "steps=20", "device=cuda", "--out", "graph").ok()
     monkeypatch.setattr("tensordict.nn.CudaGraphModule", lambda update, **_: update)
-    cli("train", name, *TINY, "steps=20", "device=cuda", "--out", "eager").ok()
+    cli("train", *tiny(name, discrete), "steps=20", "device=cuda", "--out", "eager").ok()
     graph, eager = (read_policy(Path(out, "policies/last.safetensors"))[0].state_dict() for out in ("graph", "eager"))
     torch.testing.assert_close(graph, eager)

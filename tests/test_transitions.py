@@ -1,16 +1,28 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
 
+import offline_rl
 from offline_rl._config.resolve import resolve
+from offline_rl._config.spaces import SpaceField
 from offline_rl._data.fetch import fetch
-from offline_rl._replay.transitions import Transitions
-from tests.support.datasets import ID, episode, write_minari
+from offline_rl._nets.scalers import ObservationScaler
+from offline_rl._replay.columns import Columns
+from offline_rl._replay.experience import Experience, Step
+from offline_rl._replay.transitions import Recipe, Transitions, returns_to_go, shifted
+from offline_rl._replay.units import Units
+from tests.support.datasets import ID, box, episode, write_minari
 
 
-def transitions(**overrides):
-    return Transitions(fetch(ID), resolve("iql", overrides))
+def transitions(recipe=None, **overrides):
+    store = fetch(ID)
+    units = Units.fitted(resolve("iql", overrides), store.manifest, columns := Columns.of(store), None)
+    return Transitions(columns, units, recipe or Recipe(0.99))
 
 
 def test_only_a_termination_stops_the_bootstrap():
@@ -27,7 +39,7 @@ def test_only_a_termination_stops_the_bootstrap():
 def test_automatic_reward_scale(returns, scale):
     write_minari([episode(2, end="truncated", rewards=np.full(2, value / 2)) for value in returns])
     data = transitions(reward_shift=-1)
-    assert data.reward_scale == pytest.approx(scale)
+    assert data.units.reward_scale == pytest.approx(scale)
     assert data.batch(torch.tensor([0])).reward.item() == pytest.approx(scale * returns[0] / 2 - 1)
 
 
@@ -54,7 +66,7 @@ def test_actions_map_from_their_bounds_to_the_unit_box_and_back():
     unit = data.batch(torch.arange(3)).action
 
     assert unit.tolist() == [[-1, 0.5, -1, 0], [0, -1, 1, 0], [1, 1, 0, 0]]
-    assert data.action_scaler.from_unit(unit).tolist() == actions.clip(space.low, space.high).tolist()
+    assert data.units.actions.from_unit(unit).tolist() == actions.clip(space.low, space.high).tolist()
     assert "outside their bounds in 1 of 3 steps" in " ".join(fetch(ID).manifest.faults)
 
 
@@ -63,3 +75,117 @@ def test_rows_are_drawn_uniformly():
     rows = transitions(normalize_observations=False).sample(50_000, torch.Generator().manual_seed(0)).observation[:, 1]
     counts = rows.long().bincount(minlength=10)
     assert ((counts - 5000).square() / 5000).sum() < 27.9  # The chi-squared 99.9% point, with 9 degrees of freedom.
+
+
+@given(
+    lengths=st.lists(st.integers(1, 7), min_size=1, max_size=4),
+    n_step=st.integers(1, 5),
+    frames=st.integers(1, 4),
+    seed=st.integers(0, 99),
+)
+def test_stacks_and_sums_equal_a_walk_along_each_episode(lengths, n_step, frames, seed):
+    rng, gamma = np.random.default_rng(seed), 0.5
+    logs = [
+        {
+            "observations": {"eye": rng.integers(0, 256, (n + 1, 2, 3), np.uint8), "x": rng.normal(size=(n + 1, 1))},
+            "actions": rng.uniform(-1, 1, (n, 1)).astype(np.float32),
+            "rewards": rng.normal(size=n),
+            "end": rng.choice(["terminated", "truncated"]),
+        }
+        for n in lengths
+    ]
+    space = spaces.Dict(eye=spaces.Box(0, 255, (2, 3), np.uint8), x=box(1))
+    shutil.rmtree("../minari", ignore_errors=True)
+    write_minari([episode(n, **log) for n, log in zip(lengths, logs, strict=True)], observation_space=space)
+    fetch(ID, force=True)
+    recipe = Recipe(gamma, n_step, needs=("next_action", "return_to_go"))
+    stored = transitions(recipe, frame_stack=frames, normalize_observations=False, reward_scale=2, reward_shift=1)
+    online, expected = Experience(stored.units, recipe, window=100), []
+
+    def seen(log, t):
+        times = [max(t - back, 0) for back in reversed(range(frames))]
+        pixels = log["observations"]["eye"][times].transpose(1, 2, 0) / 255
+        return np.concatenate([log["observations"]["x"][times, 0], pixels.ravel()])
+
+    for n, log in zip(lengths, logs, strict=True):
+        rewards, terminates = 2 * log["rewards"] + 1, log["end"] == "terminated"
+        for t in range(n):
+            stop = min(t + n_step, n)
+            reward, to_go = (rewards[t:end] @ gamma ** np.arange(end - t) for end in (stop, n))
+            continues = 0 if stop == n and terminates else gamma ** (stop - t - 1)
+            to_go = rewards[0] / (1 - gamma) if n == 1 and not terminates else to_go
+            following = log["actions"][min(stop, n - 1)]
+            expected.append(
+                (seen(log, t), log["actions"][t], reward, seen(log, stop), continues, following, stop < n, to_go)
+            )
+            before, after = ([values[time] for values in log["observations"].values()] for time in (t, t + 1))
+            flags = t == n - 1 and terminates, t == n - 1 and not terminates
+            online.add(Step(before, log["actions"][t], log["rewards"][t], *flags, after))
+
+    for data in (stored, online):
+        for column, values in zip(data.batch(torch.arange(sum(lengths))), zip(*expected, strict=True), strict=True):
+            np.testing.assert_allclose(column, np.array(values, dtype=float), atol=1e-5)
+
+
+def test_nothing_reaches_across_a_dropped_transition():
+    write_minari([episode(6, end="truncated", rewards=np.array([1, 2, np.nan, 8, 16, 32]))])
+    fetch(ID, drop_invalid=True)
+    batch = transitions(Recipe(1, n_step=4), frame_stack=2, normalize_observations=False, reward_scale=1).batch(
+        torch.arange(5)
+    )
+    assert batch.reward.tolist() == [3, 2, 56, 48, 32]
+    assert batch.observation[:, 1::2].tolist() == [[0, 0], [0, 1], [3, 3], [3, 4], [4, 5]]
+    assert batch.next_observation[:, 3].tolist() == [2, 2, 6, 6, 6]
+    times = offline_rl.load(ID, sequence_length=3).sample()["observation"][..., 1]
+    assert times.unique(dim=0).tolist() == [[3, 4, 5]]
+
+
+def test_a_sparse_episode_that_never_succeeds_has_the_return_of_failing_for_ever():
+    rewards, terminated = torch.tensor([-5.0, -5, -5, -5, 5, 1, 1]), torch.tensor([0, 0, 0, 0, 1, 0, 1]).bool()
+    found = returns_to_go(rewards, terminated, torch.tensor([0, 3, 5, 7]), discount=0.9)
+    assert found.tolist() == pytest.approx([-50, -50, -50, -0.5, 5, 1.9, 1])
+
+
+def test_sequences_are_uniform_and_never_leave_an_episode():
+    write_minari([episode(steps, number) for number, steps in enumerate([5, 2, 3])])
+    batch = offline_rl.load(ID, batch_size=4000, sequence_length=3, generator=torch.Generator().manual_seed(0)).sample()
+    assert batch.batch_size == (4000, 3)
+    assert (batch["next", "observation"][:, :-1] == batch["observation"][:, 1:]).all()
+    starts, counts = batch["observation"][:, 0].unique(dim=0, return_counts=True)
+    assert starts.tolist() == [[0, 0], [0, 1], [0, 2], [2, 0]]
+    assert ((counts - 1000).square() / 1000).sum() < 16.3  # The chi-squared 99.9% point, with 3 degrees of freedom.
+    with pytest.raises(offline_rl.OfflineRLError, match="has 5 steps"):
+        offline_rl.load(ID, sequence_length=6)
+
+
+def test_frames_are_stored_once_and_served_twice():
+    frames = np.random.default_rng(0).integers(0, 256, (2, 51, 20, 20), np.uint8)
+    write_minari(
+        [episode(50, observations=f) for f in frames], observation_space=spaces.Box(0, 255, (20, 20), np.uint8)
+    )
+    assert sum(c.bytes for c in fetch(ID).columns.values() if c.dtype == "uint8") == frames.nbytes
+    buffer = offline_rl.load(ID, sequence_length=2)
+    following = torch.tensor(frames[:, 1:].reshape(100, 20, 20))
+    assert torch.equal(buffer[:]["next", "observation"], following)
+    assert torch.equal(buffer[49]["next", "observation"], following[49])
+    batch = buffer.sample()
+    assert torch.equal(batch["next", "observation"], following[batch["index"]])
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((6, 8, 3), (0, 1)), ((3, 6, 8), (1, 2)), ((6, 8), (0, 1)), ((2, 6, 8, 3), (1, 2))]
+)
+def test_shift_equals_a_crop_of_the_padded_image_in_any_layout(shape, axes):
+    field = SpaceField(kind="image", shape=shape, high=(255,))
+    images = np.random.default_rng(0).integers(0, 256, (2, 2, *shape), np.uint8)  # Two rows of two frames.
+    moves = np.array([[2, -1], [0, -2]])
+    found = shifted(torch.tensor(images), field, torch.tensor(moves.T[..., None]))
+    for row, frame in np.ndindex(2, 2):
+        crop = np.pad(images[row, frame], [(2, 2) if axis in axes else (0, 0) for axis in range(len(shape))], "edge")
+        for axis, move in zip(axes, moves[row], strict=True):
+            crop = crop.take(np.arange(shape[axis]) + 2 + move, axis)
+        np.testing.assert_array_equal(found[row, frame], crop)
+    scaler = ObservationScaler([field], frames=2)
+    assert scaler.image_shapes == ((6, 8, 2 * field.size // 48),)
+    brightness = np.moveaxis(images[0], [axis + 1 for axis in axes], [0, 1]).reshape(6, 8, -1).sum(-1) / 255
+    np.testing.assert_allclose(scaler([torch.tensor(images)])[0].view(6, 8, -1).sum(-1), brightness, rtol=1e-5)

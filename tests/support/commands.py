@@ -9,9 +9,10 @@ import time
 
 from offline_rl._cli import main
 from offline_rl._config.dataset_ids import EMBEDDED_ID
+from tests.support.datasets import record_random
 
 COMMAND = [sys.executable, "-m", "offline_rl"]
-SMALL = ["hidden_width=16", "batch_size=16", "cql.proposals=2", "eval_episodes=2"]
+SMALL = ["hidden_width=16", "batch_size=16", "cql.proposals=2", "calql.proposals=2", "eval_episodes=2"]
 TINY = ["--dataset", EMBEDDED_ID, *SMALL]
 
 
@@ -81,3 +82,10 @@ def wait_until(condition, seconds=120, every=0.02):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(every)
     return value
+
+
+def tiny(name, discrete=False):
+    """The arguments of a small run of any algorithm. Discrete ones get a recorded CartPole set."""
+    if name in ("sac", "dqn"):
+        return [name, "--env", "CartPole-v1" if discrete else "Hopper-v5", *SMALL, "warmup_env_steps=20"]
+    return [name, *(["--dataset", record_random("CartPole-v1"), *SMALL] if discrete else TINY)]

@@ -11,6 +11,10 @@ import numpy as np
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
+from offline_rl._data.environment import registered_spec
+from offline_rl._data.staging import create
+from offline_rl._training.collecting import random_recording
+
 ID = "test/data-v0"
 
 
@@ -40,6 +44,13 @@ def write_minari(episodes=None, dataset_id=ID, root=None, **options):
     with mock.patch.dict(os.environ, MINARI_DATASETS_PATH=str(root)), warnings.catch_warnings(action="ignore"):
         minari.create_dataset_from_buffers(dataset_id, episodes or [episode(number=n) for n in range(2)], **options)
     return root / dataset_id / "data"
+
+
+def record_random(environment, episodes=10):
+    """Returns the new store's ID."""
+    name = f"test/{environment.lower().replace('/', '-')}"
+    create(name, lambda _: random_recording(registered_spec(environment), episodes, None, 0), "record", force=True)
+    return name
 
 
 def edit_metadata(folder, **changes):

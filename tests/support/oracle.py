@@ -4,21 +4,29 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 from torchrl.modules import ValueOperator
+from torchrl.objectives import SoftUpdate
 
-from offline_rl._algorithms import ALGORITHMS
+from offline_rl import _algorithms
 from offline_rl._batch import Batch
 from offline_rl._config.resolve import resolve
+from offline_rl._config.settings import SETTINGS
+from offline_rl._nets.encoder import Shapes
 
 # No two sizes are equal, so that a transposed or broadcast dimension cannot pass.
 ROWS, STATES, ACTIONS, WIDTH, PROPOSALS = 9, 5, 3, 16, 4
 DISCOUNT = 0.9
 
 
-def build(name, **overrides):
+# Each algorithm, with whether its actions are discrete.
+FORMS = [(name, kind == "discrete") for name, model in SETTINGS.items() for kind in model.ACTIONS]
+WITH_CRITIC = [form for form in FORMS if form[0] != "bc"]
+
+
+def build(name, discrete=False, shapes=None, **overrides):
     """An algorithm whose weights are far from their start, and whose targets differ from its critics."""
-    values = {"hidden_width": WIDTH, "discount": DISCOUNT, "cql.proposals": PROPOSALS} | overrides
-    generator = torch.Generator().manual_seed(0)
-    algorithm = ALGORITHMS[name](resolve(name, values), STATES, ACTIONS, generator).double()
+    values = {"hidden_width": WIDTH, "discount": DISCOUNT, "cql.proposals": PROPOSALS, "calql.proposals": PROPOSALS}
+    generator, shapes = torch.Generator().manual_seed(0), shapes or Shapes(STATES, ACTIONS, discrete)
+    algorithm = _algorithms.build(resolve(name, values | overrides), shapes, generator).double()
     with torch.no_grad():
         for weight in algorithm.parameters():
             if weight.dim():
@@ -26,7 +34,7 @@ def build(name, **overrides):
     return algorithm
 
 
-def batches(rows=ROWS):
+def batches(rows=ROWS, discrete=False, states=STATES):
     """The same terminated, truncated and ordinary rows, in our form and in TorchRL's."""
     generator = torch.Generator().manual_seed(1)
 
@@ -34,7 +42,11 @@ def batches(rows=ROWS):
         return torch.randn(rows, *shape, generator=generator, dtype=torch.float64)
 
     terminated, truncated = torch.arange(rows) % 3 == 0, torch.arange(rows) % 3 == 1
-    ours = Batch(normal(STATES), 0.9 * normal(ACTIONS).tanh(), normal(), normal(STATES), (~terminated).double())
+    ours = Batch(normal(states), 0.9 * normal(ACTIONS).tanh(), normal(), normal(states), (~terminated).double())
+    known = (~terminated & ~truncated).double()
+    ours = ours._replace(next_action=normal(ACTIONS).tanh(), has_next_action=known, return_to_go=0.3 * normal())
+    if discrete:
+        ours = ours._replace(action=ours.action.argmax(dim=1))
     following = {
         "observation": ours.next_observation,
         "reward": ours.reward[:, None],
@@ -63,12 +75,34 @@ class Plain(nn.Module):
         for weight, bias in zip(tensors[::2], tensors[1::2], strict=True):
             self.layers.append(layer := nn.Linear(weight.shape[1], weight.shape[0], dtype=weight.dtype))
             layer.load_state_dict({"weight": weight, "bias": bias})
+        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH, dtype=torch.float64) for _ in mlp.norms)
+        for norm, (gain, offset) in zip(self.norms, mlp.norms, strict=True):
+            norm.load_state_dict({"weight": gain[member, 0], "bias": offset[member, 0]})
 
     def forward(self, *inputs):
         hidden = torch.cat(inputs, dim=-1)
-        for layer in self.layers[:-1]:
-            hidden = layer(hidden).relu()
+        for index, layer in enumerate(self.layers[:-1]):
+            hidden = self.norms[index](layer(hidden).relu()) if self.norms else layer(hidden).relu()
         return self.layers[-1](hidden)
+
+
+class PlainTanh(Plain):
+    def forward(self, observation):
+        return super().forward(observation).tanh()
+
+
+class PlainGaussian(Plain):
+    def forward(self, observation):
+        mean, log_std = super().forward(observation).chunk(2, dim=-1)
+        return mean, (log_std - 1).clamp(-20, 2).exp()
+
+
+def prepared(loss):
+    """TorchRL keeps its discount in float32, and wants to be told that targets are updated."""
+    loss.make_value_estimator(gamma=DISCOUNT)
+    loss.value_estimator.gamma = torch.tensor(DISCOUNT, dtype=torch.float64)
+    SoftUpdate(loss, tau=0.005)
+    return loss
 
 
 def critic_modules(algorithm):
@@ -85,11 +119,14 @@ def stacked(tensors):
     return [torch.stack(pair) for pair in zip(*(as_linear_layers(tensors, member) for member in range(2)), strict=True)]
 
 
+def copy_weights(mlp, parameters):
+    ours = stacked(mlp.tensors) if mlp.members == 2 else as_linear_layers(mlp.tensors, 0)
+    for theirs, value in zip(layers_of(parameters), ours, strict=True):
+        theirs.data.copy_(value)
+
+
 def copy_targets(algorithm, loss):
-    with torch.no_grad():
-        ours = stacked(algorithm.target_critics.mlp.tensors)
-        for theirs, value in zip(layers_of(loss.target_qvalue_network_params), ours, strict=True):
-            theirs.copy_(value)
+    copy_weights(algorithm.target_critics.mlp, loss.target_qvalue_network_params)
 
 
 def assert_same(ours, theirs):

@@ -7,6 +7,7 @@ from offline_rl._runs.folder import Run
 def outcome(path):
     """Everything that must not depend on whether a run was interrupted."""
     files = {name: (path / name).read_bytes() for name in ("metrics.jsonl", "policies/last.safetensors")}
+    files |= {file.name: file.read_bytes() for file in path.glob("policies/*")}
     tensors, _ = load_tensors(Run.open(path).checkpoints()[-1], 1)
     return files | {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
 
