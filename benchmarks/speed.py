@@ -15,27 +15,25 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from workbench import offline_rl
 
-from offline_rl._config.dataset_ids import EMBEDDED_ID
-from offline_rl._data.fetch import fetch
+from offline_rl import load
 
-BASELINE = "TorchRL, eager"
+DATASETS = {"continuous": "builtin/hopper/medium-v0", "discrete": "local/discrete-v0", "pixel": "local/pixel-v0"}
+ENVIRONMENTS = {"discrete": "CartPole-v1", "pixel": "MinAtar/Breakout-v1"}
+TORCHRL = {"TorchRL, eager": ("with_torchrl", "eager")}
+TUNED_TORCHRL = {
+    "TorchRL, eager, default Adam": ("with_torchrl", "unfused"),
+    "TorchRL, compiled": ("with_torchrl", "compiled"),
+}
+D3RLPY, OURS = {"d3rlpy": ("with_d3rlpy", "")}, {"offline-rl": ("with_offline_rl", "")}
+# Ratios are to the first contender. Neither peer has every algorithm.
 CONTENDERS = {
-    "cql": {
-        BASELINE: ("with_torchrl", "eager"),
-        "TorchRL, eager, default Adam": ("with_torchrl", "unfused"),
-        "TorchRL, compiled": ("with_torchrl", "compiled"),
-        "d3rlpy": ("with_d3rlpy", ""),
-        "offline-rl, exact": ("with_offline_rl", "penalty=exact"),
-        "offline-rl, sampled": ("with_offline_rl", "penalty=sampled"),
-    },
-    "iql": {
-        BASELINE: ("with_torchrl", "eager"),
-        "TorchRL, eager, default Adam": ("with_torchrl", "unfused"),
-        "TorchRL, compiled": ("with_torchrl", "compiled"),
-        "d3rlpy": ("with_d3rlpy", ""),
-        "offline-rl": ("with_offline_rl", ""),
-    },
+    "cql": TORCHRL | TUNED_TORCHRL | D3RLPY | {"offline-rl, exact": ("with_offline_rl", "penalty=exact")} | OURS,
+    "iql": TORCHRL | TUNED_TORCHRL | D3RLPY | OURS,
+    **dict.fromkeys(["bc", "td3bc", "sac", "dqn", "discrete-cql", "discrete-bc"], TORCHRL | D3RLPY | OURS),
+    "discrete-iql": TORCHRL | OURS,
+    **dict.fromkeys(["rebrac", "calql", "pixel-cql"], D3RLPY | OURS),
 }
 
 
@@ -69,10 +67,11 @@ def race(algorithm: str, threads: int, args: argparse.Namespace, folder: Path) -
     for contender in contenders.values():
         contender.rate(args.seconds)  # Start-up and compiling are not timed.
     rounds = [{name: one.rate(args.seconds) for name, one in contenders.items()} for _ in range(args.rounds)]
+    baseline = next(iter(contenders))
     for name, contender in contenders.items():
         contender.process.communicate()
         rate = statistics.median(rates[name] for rates in rounds)
-        low, middle, high = np.percentile([rates[name] / rates[BASELINE] for rates in rounds], [25, 50, 75])
+        low, middle, high = np.percentile([rates[name] / rates[baseline] for rates in rounds], [25, 50, 75])
         print(f"| {algorithm} | {threads} | {name} | {rate:.1f} | {middle:.2f} | {low:.2f} to {high:.2f} |", flush=True)
 
 
@@ -89,9 +88,11 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         os.environ["OFFLINE_RL_HOME"] = name
-        store = fetch(EMBEDDED_ID)
-        keys = ("observation", "action", "next/observation", "next/reward", "next/terminated", "next/done")
-        np.savez(Path(name) / "arrays.npz", **{key: store.array(f"steps/{key}") for key in keys})
+        for kind, dataset in DATASETS.items():
+            if kind != "continuous":
+                offline_rl("collect", "--env", ENVIRONMENTS[kind], "--steps", 40_000, "--name", dataset)
+            steps = load(dataset)[:].flatten_keys("/")
+            np.savez(Path(name) / f"{kind}.npz", **{key: values.numpy() for key, values in steps.items()})
         print("| Algorithm | Threads | Contender | Updates a second | Ratio | Its quartiles |\n" + "|---" * 6 + "|")
         for algorithm in args.algorithms:
             for threads in args.threads:

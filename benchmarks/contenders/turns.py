@@ -9,7 +9,9 @@ from pathlib import Path
 
 import torch
 
-ALGORITHM, VARIANT, DEVICE = sys.argv[1:]
+NAME, VARIANT, DEVICE = sys.argv[1:]
+KIND, _, ALGORITHM = NAME.rpartition("-")
+KIND = KIND or ("discrete" if ALGORITHM == "dqn" else "continuous")
 BATCH_SIZE, WIDTH, LAYERS, PROPOSALS, LOG_EVERY = 256, 256, 2, 10, 100
 
 # Libraries print to stdout, so the answers keep a copy of it to themselves.

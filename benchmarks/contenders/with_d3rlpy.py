@@ -2,20 +2,38 @@
 
 import d3rlpy
 import numpy as np
-from turns import ALGORITHM, BATCH_SIZE, DEVICE, LAYERS, PROPOSALS, WIDTH, logged, serve
+from d3rlpy import algos, models
+from turns import BATCH_SIZE, DEVICE, KIND, LAYERS, NAME, PROPOSALS, WIDTH, logged, serve
 
-arrays = np.load("arrays.npz")
-terminated, done = arrays["next/terminated"][:, 0], arrays["next/done"][:, 0]
+arrays = np.load(f"{KIND}.npz")
+terminated, done, observations = arrays["next/terminated"][:, 0], arrays["next/done"][:, 0], arrays["observation"]
+observations = np.ascontiguousarray(observations.transpose(0, 3, 1, 2)) if KIND == "pixel" else observations
 dataset = d3rlpy.dataset.MDPDataset(
-    arrays["observation"], arrays["action"], arrays["next/reward"], terminated, timeouts=done & ~terminated
+    observations, arrays["action"], arrays["next/reward"], terminated, timeouts=done & ~terminated
 )
-encoder = d3rlpy.models.VectorEncoderFactory([WIDTH] * LAYERS)
-shared = {"batch_size": BATCH_SIZE, "actor_encoder_factory": encoder, "critic_encoder_factory": encoder}
-if ALGORITHM == "cql":
-    # Its Lagrange multiplier, which would score the proposals twice, is off, as in the other contenders.
-    config = d3rlpy.algos.CQLConfig(n_action_samples=PROPOSALS, alpha_learning_rate=0, **shared)
-else:
-    config = d3rlpy.algos.IQLConfig(value_encoder_factory=encoder, **shared)
+encoder = models.VectorEncoderFactory([WIDTH] * LAYERS)
+single = {"batch_size": BATCH_SIZE, "encoder_factory": encoder}
+pair = {"batch_size": BATCH_SIZE, "actor_encoder_factory": encoder, "critic_encoder_factory": encoder}
+# Its Lagrange multiplier, which would score the proposals twice, is off, as in the other contenders.
+conservative = pair | {"n_action_samples": PROPOSALS, "alpha_learning_rate": 0}
+normalised = {"critic_encoder_factory": models.VectorEncoderFactory([WIDTH] * LAYERS, use_layer_norm=True)}
+# One hidden layer fewer than ours has, since its pixel encoder cannot take a second.
+pixels = {"encoder_factory": models.PixelEncoderFactory([[16, 3, 1]], feature_size=WIDTH)}
+config = {
+    "cql": algos.CQLConfig(**conservative),
+    "calql": algos.CalQLConfig(**conservative),
+    "iql": algos.IQLConfig(value_encoder_factory=encoder, **pair),
+    "bc": algos.BCConfig(**single),
+    "td3bc": algos.TD3PlusBCConfig(**pair),
+    "rebrac": algos.ReBRACConfig(**pair | normalised),
+    "sac": algos.SACConfig(**pair),
+    "dqn": algos.DoubleDQNConfig(**single),
+    "discrete-cql": algos.DiscreteCQLConfig(**single),
+    "discrete-bc": algos.DiscreteBCConfig(**single),
+    "pixel-cql": algos.DiscreteCQLConfig(
+        observation_scaler=d3rlpy.preprocessing.PixelObservationScaler(), **single | pixels
+    ),
+}[NAME]
 learner = config.create(device="cpu:0" if DEVICE == "cpu" else "cuda:0")
 learner.build_with_dataset(dataset)
 serve(logged(lambda: learner.update(dataset.sample_transition_batch(BATCH_SIZE))))

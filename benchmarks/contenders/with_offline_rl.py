@@ -1,18 +1,27 @@
-"""The loop that `offline-rl train` runs, with its metrics file and checkpoints, and without evaluation."""
+"""The loop that `offline-rl train` runs, with its metrics file and checkpoints, and without evaluation.
 
-from turns import ALGORITHM, BATCH_SIZE, DEVICE, LAYERS, LOG_EVERY, PROPOSALS, VARIANT, WIDTH, serve
+SAC and DQN learn from the same arrays as the peers do, and no contender steps an environment.
+"""
 
-from offline_rl._config.dataset_ids import EMBEDDED_ID
-from offline_rl._config.resolve import parse_overrides, resolve
+from turns import ALGORITHM, BATCH_SIZE, DEVICE, KIND, LAYERS, LOG_EVERY, PROPOSALS, VARIANT, WIDTH, serve
+
+from offline_rl._config.resolve import resolve
+from offline_rl._config.settings import SETTINGS
+from offline_rl._data.fetch import fetch
+from offline_rl._runs.folder import Run, new_run_path
 from offline_rl._training.hardware import choose_device, choose_threads, tuned
-from offline_rl._training.jobs import create_run, store_of
 from offline_rl._training.learner import Learner
 from offline_rl._training.loop import Loop
 from offline_rl._training.stopping import StopRequest
 
+store = fetch("builtin/hopper/medium-v0" if KIND == "continuous" else f"local/{KIND}-v0")
 sizes = {"batch_size": BATCH_SIZE, "hidden_width": WIDTH, "actor_layers": LAYERS, "critic_layers": LAYERS}
-overrides = parse_overrides(VARIANT.split(), dataset=EMBEDDED_ID, log_every=LOG_EVERY, **sizes)
-run = create_run(resolve(ALGORITHM, overrides | {"cql.proposals": PROPOSALS}), None)
-device = choose_device(DEVICE)
+sizes |= {"proposals": PROPOSALS, "log_every": LOG_EVERY, "steps": 10**6} | (
+    {"critic_layers": 1} if KIND == "pixel" else {}
+)
+overrides = {key: value for key, value in sizes.items() if key in SETTINGS[ALGORITHM].model_fields}
+settings = resolve(ALGORITHM, overrides | dict(word.split("=") for word in VARIANT.split()))
+Run.is_online = False
+run, device = Run.create(new_run_path(settings), settings, store.manifest), choose_device(DEVICE)
 with tuned(device, choose_threads(None)):
-    serve(Loop(run, Learner(run.settings, store_of(run), device), None, StopRequest()).advance)
+    serve(Loop(run, Learner(run, store, device), None, StopRequest()).advance)

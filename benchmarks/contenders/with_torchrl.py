@@ -1,48 +1,76 @@
 """TorchRL's losses and replay buffer, with one backward pass and fused Adam. `compiled` compiles the whole update."""
 
+import itertools
+
 import numpy as np
 import torch
 from tensordict import TensorDict
 from tensordict.nn import CudaGraphModule, NormalParamExtractor, TensorDictModule
+from torchrl import objectives
 from torchrl.data import TensorDictReplayBuffer, TensorStorage
-from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
-from torchrl.objectives import CQLLoss, IQLLoss, SoftUpdate
-from turns import ALGORITHM, BATCH_SIZE, DEVICE, LAYERS, PROPOSALS, VARIANT, WIDTH, logged, serve
+from torchrl.modules import MLP, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
+from turns import ALGORITHM, BATCH_SIZE, DEVICE, KIND, LAYERS, NAME, PROPOSALS, VARIANT, WIDTH, logged, serve
 
-arrays = {tuple(key.split("/")): torch.from_numpy(values) for key, values in np.load("arrays.npz").items()}
-data = TensorDict(arrays, [len(arrays["action",])]).to(DEVICE)
+arrays = {tuple(key.split("/")): torch.from_numpy(values) for key, values in np.load(f"{KIND}.npz").items()}
+data = TensorDict(arrays, [len(arrays["action",])]).exclude("episode", ("next", "truncated")).to(DEVICE)
 buffer = TensorDictReplayBuffer(storage=TensorStorage(data, device=DEVICE), batch_size=BATCH_SIZE)
-states, actions = data["observation"].shape[1], data["action"].shape[1]
+states = data["observation"].shape[1]
+actions = data["action"].shape[1] if KIND == "continuous" else int(data["action"].max()) + 1
 
 
 def mlp(inputs: int, outputs: int) -> MLP:
     return MLP(inputs, outputs, num_cells=[WIDTH] * LAYERS, activation_class=torch.nn.ReLU, device=DEVICE)
 
 
-head = torch.nn.Sequential(mlp(states, 2 * actions), NormalParamExtractor())
-actor = ProbabilisticActor(
-    TensorDictModule(head, ["observation"], ["loc", "scale"]), ["loc", "scale"], distribution_class=TanhNormal
+def head(outputs: int, keys: list[str], *last: torch.nn.Module) -> TensorDictModule:
+    return TensorDictModule(torch.nn.Sequential(mlp(states, outputs), *last), ["observation"], keys)
+
+
+gaussian = ProbabilisticActor(
+    head(2 * actions, ["loc", "scale"], NormalParamExtractor()), ["loc", "scale"], distribution_class=TanhNormal
 )
-critic = ValueOperator(mlp(states + actions, 1), ["observation", "action"])
-if ALGORITHM == "cql":
-    loss = CQLLoss(actor, critic, loss_function="l2", target_entropy=-actions, min_q_weight=10, num_random=PROPOSALS)
-    names = ["loss_qvalue", "loss_cql", "loss_actor", "loss_alpha"]
-else:
-    value = ValueOperator(mlp(states, 1), ["observation"])
-    loss = IQLLoss(actor, critic, value, loss_function="l2", expectile=0.7, temperature=3)
-    names = ["loss_qvalue", "loss_value", "loss_actor"]
-loss.make_value_estimator(gamma=0.99)
-targets = SoftUpdate(loss, tau=0.005)
+categorical = ProbabilisticActor(
+    head(actions, ["logits"]), ["logits"], distribution_class=torch.distributions.Categorical
+)
+plain, greedy = (
+    head(actions, ["action"], torch.nn.Tanh()),
+    QValueActor(mlp(states, actions), action_space="categorical"),
+)
+critic, value = ValueOperator(mlp(states + actions, 1), ["observation", "action"]), head(1, ["state_value"])
+squared, discrete = {"loss_function": "l2"}, {"action_space": "categorical"}
+soft, implicit = squared | {"target_entropy": -actions}, squared | {"expectile": 0.7, "temperature": 3}
+loss = {
+    "cql": lambda: objectives.CQLLoss(gaussian, critic, min_q_weight=10, num_random=PROPOSALS, **soft),
+    "iql": lambda: objectives.IQLLoss(gaussian, critic, value, **implicit),
+    "bc": lambda: objectives.BCLoss(plain, loss_function="l2"),
+    "td3bc": lambda: objectives.TD3BCLoss(plain, critic, bounds=(-1, 1), **squared),
+    "sac": lambda: objectives.SACLoss(gaussian, critic, **soft),
+    "dqn": lambda: objectives.DQNLoss(greedy, loss_function="smooth_l1", double_dqn=True, **discrete),
+    "discrete-cql": lambda: objectives.DiscreteCQLLoss(greedy, loss_function="smooth_l1", **discrete),
+    "discrete-iql": lambda: objectives.DiscreteIQLLoss(
+        categorical, head(actions, ["state_action_value"]), value, **implicit, **discrete
+    ),
+    "discrete-bc": lambda: objectives.BCLoss(head(actions, ["action"]), loss_function="cross_entropy"),
+}[NAME]()
+names = ["loss", "loss_bc", "loss_qvalue", "loss_cql", "loss_value", "loss_actor", "loss_alpha"]
+if ALGORITHM != "bc":
+    loss.make_value_estimator(gamma=0.99)
+    targets = objectives.SoftUpdate(loss, tau=0.005)
 weights = [weight for weight in loss.parameters() if weight.requires_grad]
 optimiser = torch.optim.Adam(weights, 3e-4, fused=VARIANT != "unfused", capturable=DEVICE != "cpu")
+delayed = itertools.cycle([True, False])
 
 
 def update(batch: TensorDict) -> TensorDict:
-    losses = loss(batch).select(*names)
+    critics_only = ALGORITHM == "td3bc" and next(delayed)
+    losses = (
+        TensorDict(loss_qvalue=loss.qvalue_loss(batch)[0]) if critics_only else loss(batch).select(*names, strict=False)
+    )
     sum(losses.values()).backward()
     optimiser.step()
     optimiser.zero_grad()
-    targets.step()
+    if ALGORITHM != "bc" and not critics_only:
+        targets.step()
     return losses.detach()
 
 
