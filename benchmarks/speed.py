@@ -26,7 +26,10 @@ TUNED_TORCHRL = {
     "TorchRL, eager, default Adam": ("with_torchrl", "unfused"),
     "TorchRL, compiled": ("with_torchrl", "compiled"),
 }
-D3RLPY, OURS = {"d3rlpy": ("with_d3rlpy", "")}, {"offline-rl": ("with_offline_rl", "")}
+D3RLPY, OURS = (
+    {"d3rlpy": ("with_d3rlpy", "")},
+    {"offline-rl": ("with_offline_rl", ""), "offline-rl, MKL": ("with_offline_rl", "mkl")},
+)
 # Ratios are to the first contender. Neither peer has every algorithm.
 CONTENDERS = {
     "cql": TORCHRL | TUNED_TORCHRL | D3RLPY | {"offline-rl, exact": ("with_offline_rl", "penalty=exact")} | OURS,

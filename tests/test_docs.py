@@ -1,26 +1,27 @@
 import re
+import statistics
 from pathlib import Path
 
 from offline_rl._config.resolve import resolve
-from offline_rl._config.settings import SETTINGS, Settings, as_text
+from offline_rl._config.settings import SETTINGS, as_text
 
 ROOT = Path(__file__).parent.parent
 
 
 def settings_tables():
-    defaults, text = {name: dict(resolve(name)) for name in SETTINGS}, ""
-    for title, model in {
-        "Every algorithm": Settings,
-        **{name.upper(): model for name, model in SETTINGS.items()},
-    }.items():
-        text += f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n"
-        for key, field in model.model_fields.items():
-            if key != "algorithm" and (model is Settings or key not in Settings.model_fields):
-                values = {name: f"`{as_text(found[key])}`" for name, found in defaults.items() if key in found}
-                each = ", ".join(f"{name} {value}" for name, value in values.items())
-                default = each if len(set(values.values())) > 1 else next(iter(values.values()))
-                text += f"| `{key}` | {default} | {field.description} |\n"
-    return text
+    """A table for each set of algorithms that share keys, the largest set first."""
+    defaults, tables = {name: dict(resolve(name)) for name in SETTINGS}, {}
+    fields = {key: field for model in SETTINGS.values() for key, field in model.model_fields.items()}
+    for key, field in list(fields.items())[1:]:
+        values = {name: f"`{as_text(found[key])}`" for name, found in defaults.items() if key in found}
+        usual = statistics.mode(values.values())
+        default = "; ".join([usual, *(f"{name} {value}" for name, value in values.items() if value != usual)])
+        tables.setdefault(tuple(values), []).append(f"| `{key}` | {default} | {field.description} |\n")
+    return "".join(
+        f"\n## {'Every algorithm' if len(names) == len(SETTINGS) else ', '.join(names)}\n\n"
+        f"| Key | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
+        for names, rows in sorted(tables.items(), key=lambda table: -len(table[0]))
+    )
 
 
 def test_settings_page_matches_the_code():

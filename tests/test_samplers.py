@@ -1,3 +1,4 @@
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -43,8 +44,9 @@ def test_tree_draws_what_a_cumulative_sum_does(size, seed):
     np.testing.assert_array_equal(found, plain.cumsum().searchsorted(uniforms * plain.sum(), side="right"))
     np.testing.assert_allclose(probabilities, plain[found] / plain.sum())
     assert plain[tree.draw(np.array([0, np.nextafter(1, 0)]))[0]].all()
-    (rebuilt := SumTree(size)).fill(tree.leaves)
-    np.testing.assert_array_equal(rebuilt.draw(uniforms)[1], probabilities)
+    for one in (rebuilt := copy.deepcopy(tree), tree):
+        one.set(positions[:5], 3.0)
+    np.testing.assert_array_equal(rebuilt.draw(uniforms), tree.draw(uniforms))
 
 
 def buffer_with(sampler, batch_size=1000):

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -135,3 +136,20 @@ def test_quick_commands_import_no_torch(arguments):
     lines = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "typer" in imported and not imported & {"torch", "wandb"}
+
+
+def test_every_preset_resolves_for_the_algorithms_that_it_names():
+    for path in (bundled("configs") / "presets").glob("*.yaml"):
+        content = yaml.safe_load(path.read_text())
+        assert all(key in SETTINGS or any(key in model.model_fields for model in SETTINGS.values()) for key in content)
+        for name in {"cql", "iql"} | (set(content) & set(SETTINGS)):
+            settings = resolve(name, presets=[path.stem])
+            assert all(
+                getattr(settings, key) in (value, _number(value)) for key, value in content.get(name, {}).items()
+            )
+    with pytest.raises(OfflineRLError, match="no values for bc"):
+        resolve("bc", presets=["maze"])
+
+
+def _number(value):
+    return value if value == "auto" else float(value)

@@ -189,3 +189,12 @@ def test_shift_equals_a_crop_of_the_padded_image_in_any_layout(shape, axes):
     assert scaler.image_shapes == ((6, 8, 2 * field.size // 48),)
     brightness = np.moveaxis(images[0], [axis + 1 for axis in axes], [0, 1]).reshape(6, 8, -1).sum(-1) / 255
     np.testing.assert_allclose(scaler([torch.tensor(images)])[0].view(6, 8, -1).sum(-1), brightness, rtol=1e-5)
+
+
+def test_rows_that_never_join_draw_a_warning_when_it_matters(cli):
+    values = np.random.default_rng(0).normal(size=(4, 20))
+    arrays = dict(zip(("observations", "next_observations", "actions", "rewards"), values, strict=True))
+    offline_rl.import_arrays(ID, **arrays, episode_ids=np.zeros(20, int))
+    for n_step in (1, 3):
+        said = cli("train", "iql", "--dataset", ID, "steps=1", "hidden_width=8", f"n_step={n_step}").ok().err
+        assert ("19 of 20 steps do not start where" in said) == (n_step > 1)

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from offline_rl._algorithms.adam import Adam
 from offline_rl._algorithms.base import Due
+from offline_rl._nets import products
 from offline_rl._nets.mlp import StackedMLP
 from offline_rl._training.updates import Update
 from tests.support import oracle
@@ -33,6 +34,24 @@ def test_network_gradients_equal_finite_differences(layers, outputs, dropout, la
 
     assert torch.autograd.gradcheck(lambda x, *_: mlp(x, dropout=factors), (inputs, *mlp.parameters()))
     assert torch.autograd.gradcheck(lambda x: mlp(x, frozen=True, dropout=factors), (inputs,))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs torch with oneDNN")
+@pytest.mark.parametrize(("members", "inputs"), [(1, 3), (2, 40)])
+def test_both_matrix_libraries_give_the_same_values_and_gradients(monkeypatch, members, inputs):
+    generator, found = torch.Generator().manual_seed(0), []
+    mlp = StackedMLP(members, inputs, 24, 2, 4)
+    mlp.initialise(generator, "uniform", last_gain=1)
+    rows = torch.randn(13, inputs, generator=generator, requires_grad=True)
+    monkeypatch.setattr(products, "LEAST_WORK", 0)
+    for onednn in (False, True):
+        monkeypatch.setattr(products, "prefers_onednn", lambda onednn=onednn: onednn)
+        with Operations() as operations:
+            outputs = mlp(rows)
+            found.append([outputs, *torch.autograd.grad(outputs.sin().sum(), [rows, *mlp.tensors])])
+        assert any("mkldnn" in name for name in operations.seen) == onednn
+        assert mlp(rows * torch.nan).isnan().all()
+    torch.testing.assert_close(*found)
 
 
 def test_adam_equals_torchs():

@@ -17,7 +17,6 @@ pair = {"batch_size": BATCH_SIZE, "actor_encoder_factory": encoder, "critic_enco
 # Its Lagrange multiplier, which would score the proposals twice, is off, as in the other contenders.
 conservative = pair | {"n_action_samples": PROPOSALS, "alpha_learning_rate": 0}
 normalised = {"critic_encoder_factory": models.VectorEncoderFactory([WIDTH] * LAYERS, use_layer_norm=True)}
-# One hidden layer fewer than ours has, since its pixel encoder cannot take a second.
 pixels = {"encoder_factory": models.PixelEncoderFactory([[16, 3, 1]], feature_size=WIDTH)}
 config = {
     "cql": algos.CQLConfig(**conservative),

@@ -3,6 +3,8 @@
 SAC and DQN learn from the same arrays as the peers do, and no contender steps an environment.
 """
 
+import os
+
 from turns import ALGORITHM, BATCH_SIZE, DEVICE, KIND, LAYERS, LOG_EVERY, PROPOSALS, VARIANT, WIDTH, serve
 
 from offline_rl._config.resolve import resolve
@@ -20,7 +22,9 @@ sizes |= {"proposals": PROPOSALS, "log_every": LOG_EVERY, "steps": 10**6} | (
     {"critic_layers": 1} if KIND == "pixel" else {}
 )
 overrides = {key: value for key, value in sizes.items() if key in SETTINGS[ALGORITHM].model_fields}
-settings = resolve(ALGORITHM, overrides | dict(word.split("=") for word in VARIANT.split()))
+settings = resolve(ALGORITHM, overrides | dict(word.split("=") for word in VARIANT.split() if "=" in word))
+if VARIANT == "mkl":
+    os.environ["OFFLINE_RL_ONEDNN"] = "0"
 Run.is_online = False
 run, device = Run.create(new_run_path(settings), settings, store.manifest), choose_device(DEVICE)
 with tuned(device, choose_threads(None)):

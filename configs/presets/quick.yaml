@@ -13,7 +13,10 @@ cql:
 iql:
   inverse_temperature: 0.3
 calql:
-  initial_entropy_weight: 3
+  # Its penalty spares the policy's actions until Q has climbed to the logged returns, so a short run needs low ones.
+  discount: 0.9
+  conservative_weight: 100
+  initial_entropy_weight: 10
 rebrac:
   batch_size: 256
   normalize_observations: true

@@ -38,6 +38,7 @@ def resolve(
     presets: Sequence[str] = (),
     config: Path | None = None,
     base: Mapping[str, Any] | None = None,
+    given: str = COMMAND_LINE,
 ) -> Settings:
     """Later layers win: the defaults, `base`, each preset, the config file, then the overrides."""
     algorithm = known_algorithm(algorithm)
@@ -49,7 +50,7 @@ def resolve(
         layers.append((f"in {path}", layer))
     if config:
         layers.append((f"in {config}", read_yaml(config)))
-    layers.append((COMMAND_LINE, dict(overrides or {})))
+    layers.append((given, dict(overrides or {})))
 
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}

@@ -29,23 +29,36 @@ def convolutions(height: int, width: int) -> list[tuple[int, int, int]]:
     return [(32, 4, 2), (32, 3, 1)] if side >= 16 else [(16, min(side, 3), 1)]
 
 
-def _tower(height: int, width: int, channels: int, outputs: int) -> nn.Sequential:
+class _Flatten(nn.Module):
+    """In the order that channels-last pixels already lie in, which spares a copy."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.permute(0, 2, 3, 1).flatten(1)
+
+
+def _tower(height: int, width: int, channels: int, projection: int | None) -> tuple[nn.Sequential, int]:
+    """The layers, and how many features they give."""
     layers: list[nn.Module] = []
     plan = convolutions(height, width)
     while plan:
         filters, kernel, stride = plan.pop(0)
-        layers += [nn.Conv2d(channels, filters, kernel, stride), nn.ReLU()]
+        layers += [nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)]
         height, width, channels = (height - kernel) // stride + 1, (width - kernel) // stride + 1, filters
         if not plan and height * width * channels > MOST_FEATURES and min(height, width) >= 3:
             plan = [(filters, 3, 2)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(height * width * channels, outputs), nn.ReLU())
+    size = height * width * channels
+    last = [nn.Linear(size, projection), nn.ReLU(inplace=True)] if projection else []
+    return nn.Sequential(*layers, _Flatten(), *last), projection or size
 
 
 class Encoder(nn.Module):
-    def __init__(self, shapes: Shapes, width: int) -> None:
+    """With `projection`, a linear layer brings each image down to that many features."""
+
+    def __init__(self, shapes: Shapes, projection: int | None) -> None:
         super().__init__()
-        self.shapes, self.size = shapes, shapes.vector + width * len(shapes.images)
-        self.towers = nn.ModuleList(_tower(*image, width) for image in shapes.images)
+        towers = [_tower(*image, projection) for image in shapes.images]
+        self.shapes, self.size = shapes, shapes.vector + sum(size for _, size in towers)
+        self.towers = nn.ModuleList(tower for tower, _ in towers)
 
     @torch.no_grad()
     def initialise(self, generator: torch.Generator) -> None:
@@ -62,4 +75,5 @@ class Encoder(nn.Module):
             tower(flat.reshape(-1, *image).permute(0, 3, 1, 2))
             for tower, flat, image in zip(self.towers, pixels, self.shapes.images, strict=True)
         ]
-        return torch.cat([vector, *features], dim=1).view(*observation.shape[:-1], self.size)
+        joined = features[0] if len(features) == 1 and not self.shapes.vector else torch.cat([vector, *features], dim=1)
+        return joined.view(*observation.shape[:-1], self.size)

@@ -19,7 +19,8 @@ class Network(nn.Module):
     ) -> None:  # fmt: skip
         super().__init__()
         self.shapes, self.width, self.layers, self.members = shapes, width, layers, members
-        self.encoder = Encoder(shapes, width)
+        # A few action inputs would be lost among thousands of features, and each proposal would pay for them all.
+        self.encoder = Encoder(shapes, projection=width if more_inputs else None)
         self.mlp = StackedMLP(members, self.encoder.size + more_inputs, width, layers, outputs, layer_norm)
 
     def initialise(

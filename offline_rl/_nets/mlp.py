@@ -8,6 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from offline_rl._nets.products import product, rectified_layer
+
 NORM_EPSILON = 1e-5
 
 
@@ -89,10 +91,10 @@ def _run(
     """The outputs; each layer's inputs; and what each normalisation saw, with its means and inverse spreads."""
     activations, norms = [inputs], []
     for index in range(len(tensors) // 2 - 1):
-        hidden = torch.baddbmm(tensors[2 * index + 1], activations[-1], tensors[2 * index]).relu_()
+        hidden = rectified_layer(activations[-1], tensors[2 * index], tensors[2 * index + 1])
         if normalised:
-            rectified = hidden
-            hidden, mean, inverse_std = torch.native_layer_norm(hidden, hidden.shape[-1:], None, None, NORM_EPSILON)
+            rectified, ones = hidden, hidden.new_ones(hidden.shape[-1])  # The kernel is slower with no gain at all.
+            hidden, mean, inverse_std = torch.native_layer_norm(hidden, ones.shape, ones, 0 * ones, NORM_EPSILON)
             norms.append((rectified, mean, inverse_std))
         activations.append(hidden.mul_(dropout[index]) if dropout else hidden)
     return torch.baddbmm(tensors[-1], tensors[-2], activations[-1].mT).mT.contiguous(), activations, norms
@@ -129,9 +131,12 @@ class _Backpropagation(torch.autograd.Function):
                 )
             torch.ops.aten.threshold_backward.grad_input(gradient, rectified, 0, grad_input=gradient)
             if to_weights:
-                layers.append((activations[index].mT.bmm(gradient), gradient.sum(dim=1, keepdim=True)))
+                layers.append((product(activations[index].mT, gradient), gradient.sum(dim=1, keepdim=True)))
             if index:
-                gradient = gradient.bmm(weights[index].mT)
-        of_inputs = weights[0].bmm(gradient.mT).mT if to_inputs else None
+                gradient = product(gradient, weights[index].mT)
+        of_inputs = None
+        if to_inputs:
+            thin = weights[0].shape[1] < weights[0].shape[2]
+            of_inputs = weights[0].bmm(gradient.mT).mT if thin else product(gradient, weights[0].mT)
         of_tensors = itertools.chain(*reversed(layers)) if to_weights else [None] * len(saved)
         return of_inputs, None, None, *of_tensors

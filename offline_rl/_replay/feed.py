@@ -13,7 +13,7 @@ from offline_rl._nets.tensor_files import below
 from offline_rl._replay.priorities import EXPONENTS, Priorities
 from offline_rl._replay.transitions import Transitions
 
-SCORING_ROWS = 1024
+SCORING_ROWS = 256
 
 
 @dataclasses.dataclass

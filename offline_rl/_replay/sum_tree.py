@@ -20,6 +20,13 @@ class SumTree:
         self._children = [level.reshape(-1, FAN_OUT) for level in self._levels[1:]]
         self.leaves = self._levels[-1][:size]
 
+    def __reduce__(self) -> tuple[type["SumTree"], tuple[int], np.ndarray]:
+        """A plain copy would part the views from the arrays that they look into."""
+        return SumTree, (len(self.leaves),), self.leaves
+
+    def __setstate__(self, leaves: np.ndarray) -> None:
+        self.fill(leaves)
+
     def set(self, positions: np.ndarray, values: np.ndarray | float) -> None:
         """Of two values for one position, the later stays."""
         self.leaves[positions] = values

@@ -41,7 +41,8 @@ def train(
 ) -> TrainedRun:
     warn_once_each()
     # As text, values are read exactly as the command line's are: True is no count, and NumPy's numbers are numbers.
-    settings = resolve(algorithm, {key: str(value) for key, value in overrides.items()}, presets=presets, config=config)
+    texts = {key: str(value) for key, value in overrides.items()}
+    settings = resolve(algorithm, texts, presets=presets, config=config, given="in the call")
     run = jobs.create_run(settings, out)
     try:
         jobs.train(run)

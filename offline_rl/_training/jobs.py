@@ -18,7 +18,13 @@ from offline_rl._data.fetch import fetch
 from offline_rl._data.store import Store
 from offline_rl._runs.folder import Run, new_run_path, require_unused
 from offline_rl._runs.wandb_mirror import mirrored
-from offline_rl._training.requirements import held_out_episodes, manifest_of, require_trainable, warn_of_faults
+from offline_rl._training.requirements import (
+    held_out_episodes,
+    manifest_of,
+    require_trainable,
+    warn_of_faults,
+    warn_of_gaps,
+)
 from offline_rl._training.stopping import Stopped, StopRequest, stop_requests
 
 if TYPE_CHECKING:
@@ -114,7 +120,9 @@ def _attempt(
     # The order of a sum depends on the thread count, so a resumed run keeps it where it can.
     threads = choose_threads(settings.threads or (attempts[-1]["threads"] if attempts else None), most_threads)
     resources.enter_context(tuned(device, threads))
-    warn_of_faults(run.record.dataset)
+    if store:
+        warn_of_faults(store.manifest)
+        warn_of_gaps(settings, store)
     evaluator = _evaluator(run, resources)
     learner = resources.enter_context(contextlib.closing(Learner(run, store, device)))
     loop = Loop(run, learner, evaluator, stop)

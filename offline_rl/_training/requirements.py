@@ -6,10 +6,12 @@ from offline_rl._config.messages import warn
 from offline_rl._config.settings import SETTINGS, CQLSettings, OfflineSettings, ScratchSettings, Settings
 from offline_rl._config.spaces import describe, numeric
 from offline_rl._data.fetch import fetch
+from offline_rl._data.store import CHAIN_STOPS, Store
 
 AUTOMATIC_FRACTION = 0.1
 FEWEST_TO_HOLD_OUT = 5
 MOST_CHOICES = 2**16
+MOST_GAPS = 0.1
 _CONTINUOUS_CQL = {
     "target_gap": None,
     "gap_floor": None,
@@ -78,3 +80,17 @@ def warn_of_faults(dataset: Manifest) -> None:
         warn(f"{dataset.dataset_id}: {fault}.")
     if texts := [field.label("observation") for field in dataset.observations if field.kind == "text"]:
         warn(f"{dataset.dataset_id}: the policy does not see the text in {', '.join(texts)}.")
+
+
+def warn_of_gaps(settings: Settings, store: Store) -> None:
+    """A log whose next observations are measured apart from its observations may have no two rows that join."""
+    looks_further = (
+        settings.frame_stack > 1 or settings.algorithm in ("rebrac", "calql") or getattr(settings, "n_step", 1) > 1
+    )
+    gaps = store.columns[CHAIN_STOPS].shape[0] - store.manifest.episodes
+    if looks_further and gaps > MOST_GAPS * store.manifest.transitions:
+        warn(
+            f"{store.manifest.dataset_id}: {gaps:,} of {store.manifest.transitions:,} steps do not start where the one "
+            "before ended. Frame stacks, n-step returns, next actions and returns-to-go all stop there. If the rows are "
+            "consecutive, import them with `--next-observation none`."
+        )

@@ -169,6 +169,6 @@ class TableSource:
 
 
 def _box(example: np.ndarray) -> spaces.Box:
-    if example.dtype == np.uint8 and example.ndim > 2:
-        return spaces.Box(0, 255, example.shape[1:], np.uint8)
+    if example.dtype in (np.uint8, np.bool_) and example.ndim > 2:
+        return spaces.Box(0, 1 if example.dtype == bool else 255, example.shape[1:], np.uint8)
     return spaces.Box(-np.inf, np.inf, example.shape[1:], np.float32)
