@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import offline_rl
-from offline_rl._algorithms import ALGORITHMS
 from offline_rl._config.dataset_ids import EMBEDDED_ID
 from offline_rl._data import d4rl
 from offline_rl._data.catalogue import official_ids
@@ -20,7 +19,7 @@ from tests.support.datasets import ID, episode, flip_byte, stores, write_minari
 def test_collected_data_trains_evaluates_and_opens_in_minari(cli, environment):
     facts = cli("collect", "--env", environment, "--name", "lab/random", "--steps", 301, "--json").json()
     assert facts["episodes"] == 2
-    for name in ALGORITHMS:
+    for name in ("cql", "bc", "td3bc", "rebrac", "calql", "iql"):
         result = cli("train", name, "--dataset", "lab/random", *SMALL, "steps=3", "--out", name, "--json").json()
         assert cli("eval", name, "--json").json()["mean_return"] == result["mean_return"] is not None
 

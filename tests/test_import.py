@@ -346,3 +346,12 @@ def test_own_data_is_never_replaced_by_accident_or_given_an_official_name(cli):
     cli("remove", NAME).refused("only copy", "--yes")
     imported(cli, LOG[:-13]).refused("line 6")
     assert fetch(NAME).manifest.fingerprint == fingerprint
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8])
+def test_arrays_of_images_stay_images(dtype):
+    frames = np.random.default_rng(0).integers(0, 2, (6, 4, 4, 2)).astype(dtype)
+    steps = {"actions": np.arange(6) % 2, "rewards": np.arange(6.0), "episode_ids": np.zeros(6, int)}
+    offline_rl.import_arrays(NAME, observations=frames, **steps)
+    assert fetch(NAME).manifest.observations[0].kind == "image"
+    np.testing.assert_array_equal(offline_rl.load(NAME)[:]["next", "observation"], frames[1:])

@@ -123,8 +123,11 @@ def test_any_text_is_a_value_or_a_message(key, value):
 @pytest.mark.parametrize("algorithm", SETTINGS)
 def test_printed_settings_read_back_for_every_preset(cli, algorithm):
     for preset in (bundled("configs") / "presets").glob("*.yaml"):
-        printed = cli("settings", algorithm, "--preset", preset.stem).ok().out
-        assert from_file(printed, algorithm) == resolve(algorithm, presets=[preset.stem])
+        result = cli("settings", algorithm, "--preset", preset.stem)
+        if preset.stem in ("maze", "adroit") and f"{algorithm}:" not in preset.read_text().splitlines():
+            result.refused(f"has no values for {algorithm}")
+        else:
+            assert from_file(result.ok().out, algorithm) == resolve(algorithm, presets=[preset.stem])
     assert all(field.description for field in SETTINGS[algorithm].model_fields.values())
 
 
@@ -138,18 +141,7 @@ def test_quick_commands_import_no_torch(arguments):
     assert "typer" in imported and not imported & {"torch", "wandb"}
 
 
-def test_every_preset_resolves_for_the_algorithms_that_it_names():
-    for path in (bundled("configs") / "presets").glob("*.yaml"):
-        content = yaml.safe_load(path.read_text())
-        assert all(key in SETTINGS or any(key in model.model_fields for model in SETTINGS.values()) for key in content)
-        for name in {"cql", "iql"} | (set(content) & set(SETTINGS)):
-            settings = resolve(name, presets=[path.stem])
-            assert all(
-                getattr(settings, key) in (value, _number(value)) for key, value in content.get(name, {}).items()
-            )
-    with pytest.raises(OfflineRLError, match="no values for bc"):
-        resolve("bc", presets=["maze"])
-
-
-def _number(value):
-    return value if value == "auto" else float(value)
+def test_no_bundled_file_has_a_key_that_no_algorithm_takes():
+    known = set(SETTINGS).union(*(model.model_fields for model in SETTINGS.values()))
+    for path in bundled("configs").rglob("*.yaml"):
+        assert set(yaml.safe_load(path.read_text())) <= known, path

@@ -91,6 +91,6 @@ def warn_of_gaps(settings: Settings, store: Store) -> None:
     if looks_further and gaps > MOST_GAPS * store.manifest.transitions:
         warn(
             f"{store.manifest.dataset_id}: {gaps:,} of {store.manifest.transitions:,} steps do not start where the one "
-            "before ended. Frame stacks, n-step returns, next actions and returns-to-go all stop there. If the rows are "
-            "consecutive, import them with `--next-observation none`."
+            "before ended. Frame stacks, n-step returns, next actions and returns-to-go all stop there. If the rows "
+            "are consecutive, import them with `--next-observation none`."
         )
