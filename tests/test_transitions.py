@@ -173,7 +173,8 @@ def test_frames_are_stored_once_and_served_twice():
 
 
 @pytest.mark.parametrize(
-    ("shape", "axes"), [((6, 8, 3), (0, 1)), ((3, 6, 8), (1, 2)), ((6, 8), (0, 1)), ((2, 6, 8, 3), (1, 2))]
+    ("shape", "axes"),
+    [((6, 8, 3), (0, 1)), ((3, 6, 8), (1, 2)), ((6, 8), (0, 1)), ((2, 6, 8, 3), (1, 2)), ((2, 3, 6, 8), (2, 3))],
 )
 def test_shift_equals_a_crop_of_the_padded_image_in_any_layout(shape, axes):
     field = SpaceField(kind="image", shape=shape, high=(255,))

@@ -11,8 +11,8 @@ from offline_rl._nets.encoder import Shapes
 
 
 def image_layout(shape: tuple[int, ...]) -> tuple[bool, int, int]:
-    """Whether channels come last, the height and the width. The shorter outer axis of three is the channels'."""
-    channels_last = len(shape) > 3 or (len(shape) == 3 and shape[2] <= shape[0])
+    """Whether channels come last, the height and the width. They lie on the shorter side of the picture's axes."""
+    channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
     return channels_last, *((shape[-3], shape[-2]) if channels_last else (shape[-2], shape[-1]))
 
 
