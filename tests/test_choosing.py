@@ -79,7 +79,7 @@ def test_two_state_chain_matches_its_closed_form_and_equal_policies_tie(cli):
     for action in (0, 1):
         (found,) = json.loads(Path(f"runs/always{action}/estimates.json").read_text())["estimates"]
         assert found["estimate"] == pytest.approx(0.8 / (1 - 0.8**2), rel=0.01)
-    assert "2 policies share rank 1" in result.out and "cannot tell them apart" in result.out
+    assert "shared by 2 policies" in result.out and "cannot tell them apart" in result.out
     (warning,) = [line for line in result.err.splitlines() if "Do not trust" in line]
     assert "always2" in warning and "100% of logged states" in warning
 

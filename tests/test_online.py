@@ -1,6 +1,5 @@
 import shlex
 import shutil
-import signal
 from pathlib import Path
 
 import gymnasium as gym
@@ -13,13 +12,12 @@ from offline_rl._config.resolve import resolve
 from offline_rl._data.fetch import fetch
 from offline_rl._report.document import _command
 from offline_rl._runs.folder import Run
-from offline_rl._training.evaluation import Evaluator
 from offline_rl._training.finetuning import create_finetuning
 from offline_rl._training.jobs import create_run, store_of
 from offline_rl._training.learner import Learner
 from tests.support.commands import SMALL, tiny
 from tests.support.datasets import ID, record_random, write_minari
-from tests.support.runs import outcome
+from tests.support.runs import outcome, stopping_at_evaluation
 
 RUN = Path("run")
 
@@ -86,15 +84,8 @@ def test_old_experience_leaves_the_window_and_epsilon_falls(counter):
     assert 0.55 < experience.columns.action[:100].float().mean() < 0.9 and experience.columns.action[100:230].all()
 
 
-def test_environment_that_cannot_repeat_an_episode_is_cut_off_there(cli, counter, monkeypatch):
-    evaluate = Evaluator.run
-
-    def interrupted(*arguments, **options):
-        signal.raise_signal(signal.SIGTERM)
-        return evaluate(*arguments, **options)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Evaluator, "run", interrupted)
+def test_environment_that_cannot_repeat_an_episode_is_cut_off_there(cli, counter):
+    with stopping_at_evaluation():
         cli("train", "dqn", "--env", counter, *SMALL, "warmup_env_steps=0", "eval_every=10", "steps=20", "--out", RUN)
 
     assert "did not repeat the interrupted episode" in cli("resume", RUN).ok().err

@@ -4,11 +4,10 @@ from pathlib import Path
 import pytest
 
 from offline_rl._runs.folder import Run
-from offline_rl._training.evaluation import Evaluator
 from tests.support.commands import TINY, ended, started, tiny, wait_until
 from tests.support.datasets import flip_byte
 from tests.support.oracle import FORMS
-from tests.support.runs import outcome, rows_in
+from tests.support.runs import outcome, rows_in, stopping_at_evaluation
 
 RUN, WHOLE = Path("run"), Path("whole")
 # No interval divides another, so that checkpoints fall inside logging intervals.
@@ -67,17 +66,10 @@ def test_fine_tuning_that_is_killed_and_stopped_ends_bit_for_bit_the_same(cli):
 
 
 @pytest.fixture
-def stopped(cli, monkeypatch):
+def stopped(cli):
     """A run that was stopped during its first evaluation, beside one that was not."""
     cli("train", "iql", *SETTINGS, "steps=120", "--out", WHOLE).ok()
-    evaluate = Evaluator.run
-
-    def interrupted(*arguments, **options):
-        signal.raise_signal(signal.SIGTERM)
-        return evaluate(*arguments, **options)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Evaluator, "run", interrupted)
+    with stopping_at_evaluation():
         assert cli("train", "iql", *SETTINGS, "steps=120", "--out", RUN).code == 143
     return Run.open(RUN)
 

@@ -70,4 +70,4 @@ def verdict(among: Sequence[Estimate]) -> str:
         return ""
     if (tied := sum(rank_of(one, among) == 1 for one in among)) == 1:
         return "The first is ahead of the others by more than their intervals."
-    return f"{tied} policies share rank 1: their intervals overlap, so this estimate cannot tell them apart."
+    return f"Rank 1 is shared by {tied} policies: their intervals overlap, so this estimate cannot tell them apart."

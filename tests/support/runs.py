@@ -1,7 +1,11 @@
+import contextlib
+import signal
 from pathlib import Path
+from unittest import mock
 
 from offline_rl._nets.tensor_files import load_tensors
 from offline_rl._runs.folder import Run
+from offline_rl._training.evaluation import Evaluator
 
 
 def outcome(path):
@@ -32,3 +36,16 @@ def slowing_folder():
     (folder := Path("slowing").absolute()).mkdir(exist_ok=True)
     (folder / "sitecustomize.py").write_text(SLOWING)
     return folder
+
+
+@contextlib.contextmanager
+def stopping_at_evaluation():
+    """A run in this process gets SIGTERM as its first evaluation starts."""
+    evaluate = Evaluator.run
+
+    def interrupted(*arguments, **options):
+        signal.raise_signal(signal.SIGTERM)
+        return evaluate(*arguments, **options)
+
+    with mock.patch.object(Evaluator, "run", interrupted):
+        yield
