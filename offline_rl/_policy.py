@@ -18,17 +18,13 @@ FORMAT_VERSION = 1
 
 
 class History:
-    """An episode's newest observations, copied. Its first stands in for those before it."""
+    """An episode's newest observations, as an array for each field. Its first stands in for those before it."""
 
-    def __init__(self, scaler: ObservationScaler, first: Any) -> None:
-        self.fields = scaler.fields
-        self.frames = collections.deque([self._arrays(first)] * scaler.frames, maxlen=scaler.frames)
+    def __init__(self, first: list[np.ndarray], frames: int) -> None:
+        self.frames = collections.deque([first] * frames, maxlen=frames)
 
-    def _arrays(self, observation: Any) -> list[np.ndarray]:
-        return [np.array(field.pick(observation), dtype=field.dtype).reshape(field.shape) for field in self.fields]
-
-    def add(self, observation: Any) -> None:
-        self.frames.append(self._arrays(observation))
+    def add(self, arrays: list[np.ndarray]) -> None:
+        self.frames.append(arrays)
 
     @property
     def newest(self) -> list[np.ndarray]:
@@ -47,6 +43,14 @@ class PolicyModule(nn.Module):
     def forward(self, *arrays: Tensor) -> Tensor:
         """One [B, *shape] or [B, frames, *shape] tensor for each observation field -> the deterministic actions."""
         return self.action_scaler.from_unit(self.actor.act(self.observation_scaler(arrays)))
+
+    def arrays_of(self, observation: Any) -> list[np.ndarray]:
+        """A copy of each field of an observation, as an environment gives it."""
+        fields = self.observation_scaler.fields
+        return [np.array(field.pick(observation), dtype=field.dtype).reshape(field.shape) for field in fields]
+
+    def new_history(self, first: Any) -> History:
+        return History(self.arrays_of(first), self.observation_scaler.frames)
 
     def stack(self, histories: Sequence[History]) -> list[Tensor]:
         """The arguments of `forward`."""

@@ -100,7 +100,10 @@ class CriticAlgorithm(Algorithm):
 
     @torch.no_grad()
     def td_target(self, batch: Batch, noise: Any) -> Tensor:
-        return batch.reward.addcmul(batch.continues, self.next_value(batch, noise), value=self.settings.discount)
+        return self.backed_up(batch, self.next_value(batch, noise))
+
+    def backed_up(self, batch: Batch, next_value: Tensor) -> Tensor:
+        return batch.reward.addcmul(batch.continues, next_value, value=self.settings.discount)
 
     def error_loss(self, error: Tensor) -> Tensor:
         return error.square()

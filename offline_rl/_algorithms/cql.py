@@ -98,10 +98,7 @@ class CQL(SAC):
     def critic_rows(self, batch: Batch, mean: Tensor, log_std: Tensor, noise: Noise, td: bool = True) -> CriticRows:
         """The TD targets and the proposed actions, given the policy at s."""
         next_mean, next_log_std = next_policy = self.actor(batch.next_observation)
-        td_target = ABSENT
-        if td:
-            next_value = self.next_value(batch, noise, next_policy)
-            td_target = batch.reward.addcmul(batch.continues, next_value, value=self.settings.discount)
+        td_target = self.backed_up(batch, self.next_value(batch, noise, next_policy)) if td else ABSENT
         means, log_stds = torch.stack([mean, next_mean]), torch.stack([log_std, next_log_std])
         actions, log_density = squashed_sample(means[:, :, None], log_stds[:, :, None], noise.policy)
         uniform_log_density = torch.full_like(log_density[0], -mean.shape[-1] * math.log(2))

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from offline_rl._algorithms.base import EVERYTHING, Due, Losses, joined
+from offline_rl._algorithms.base import Losses
 from offline_rl._algorithms.td3bc import TD3, scaled_mean
 from offline_rl._batch import Batch
 from offline_rl._config.settings import ReBRACSettings
@@ -25,6 +25,3 @@ class ReBRAC(TD3):
         distance = (action - batch.action).square().sum(dim=-1).mean()
         loss = self.settings.actor_cloning_weight * distance - scaled_mean(q)
         return {"actor_loss": loss}, {"cloning": distance.detach()}
-
-    def losses(self, batch: Batch, noise: Tensor, due: Due = EVERYTHING) -> Losses:
-        return joined(self.td_losses(batch, noise, due), self.actor_losses(batch) if due.actor else ({}, {}))

@@ -1,5 +1,7 @@
 """TD3 with a cloning term in the actor's loss (Fujimoto and Gu 2021)."""
 
+import abc
+
 import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
@@ -42,6 +44,12 @@ class TD3(CriticAlgorithm):
         smoothing = (self.settings.backup_noise * noise).clamp(-limit, limit)
         return (self.target_actor.act(batch.next_observation) + smoothing).clamp(-1, 1)
 
+    @abc.abstractmethod
+    def actor_losses(self, batch: Batch) -> Losses: ...
+
+    def losses(self, batch: Batch, noise: Tensor, due: Due = EVERYTHING) -> Losses:
+        return joined(self.td_losses(batch, noise, due), self.actor_losses(batch) if due.actor else ({}, {}))
+
 
 def scaled_mean(q: Tensor) -> Tensor:
     """Mean Q over mean |Q|, so that the cloning term's weight does not depend on the size of the rewards."""
@@ -59,6 +67,3 @@ class TD3BC(TD3):
         q = self.critics(batch.observation, action, frozen=True, first_only=True)
         cloning = mse_loss(action, batch.action)
         return {"actor_loss": cloning - self.settings.value_weight * scaled_mean(q)}, {"cloning": cloning.detach()}
-
-    def losses(self, batch: Batch, noise: Tensor, due: Due = EVERYTHING) -> Losses:
-        return joined(self.td_losses(batch, noise, due), self.actor_losses(batch) if due.actor else ({}, {}))

@@ -25,9 +25,9 @@ class Estimator:
         self.log = Log(store, discount, frames, device)
         self.support = Support(self.log)
 
-    def estimate(self, policy: PolicyModule, step: int, steps: int | None, seed: int, label: str) -> Estimate:
+    def estimate(self, policy: PolicyModule, step: int, steps: int | None, seed: int) -> Estimate:
         log, steps = self.log, steps or usual_steps(self.log.discount)
-        with progress(label, steps, "updates") as report:
+        with progress("fitting", steps, "updates") as report:
             found = fit(log, policy.to(log.device), steps, seed, report)
         distance, unsupported = self.support.straying(policy)
         return Estimate(

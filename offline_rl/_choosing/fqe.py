@@ -65,7 +65,6 @@ def fit(log: Log, policy: PolicyModule, steps: int, seed: int, report: Callable[
         shares = weights[:, blocks[starts]]
         return ((centre + spread * q.double()) * shares).sum(dim=1) / shares.sum(dim=1)
 
-    halfway = values()
     for step in range(steps):
         rows = torch.randint(data.count, (BATCH_SIZE,), generator=generator)
         batch = data.batch(rows)

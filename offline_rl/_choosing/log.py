@@ -19,7 +19,7 @@ ROWS_AT_ONCE = 1024
 
 class Log:
     def __init__(self, store: Store, discount: float, frames: int, device: torch.device) -> None:
-        self.manifest, self.discount, self.device = store.manifest, discount, device
+        self.discount, self.device = discount, device
         self.columns = Columns.of(store)
         units = Units.fitted(resolve("bc", {"frame_stack": frames}), store.manifest, self.columns, None)
         units.to(device)
@@ -47,7 +47,7 @@ class Log:
         returns = returns_to_go(columns.reward, columns.terminated, columns.bounds, self.discount).double()
         return float(returns.mean()), max(float(returns.std(correction=0)), float(returns.abs().mean()) / 10) or 1
 
-    @property
+    @functools.cached_property
     def value_limits(self) -> tuple[float, float]:
         """No policy's value lies outside these, if rewards stay within the logged ones."""
         rewards, horizon = self.columns.reward, 1 / (1 - self.discount)

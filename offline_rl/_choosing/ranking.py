@@ -51,7 +51,7 @@ def _ranking(files: Sequence[tuple[Run, Path]], discount: float, steps: int | No
         estimator = Estimator(store, discount, max(run.settings.frame_stack for run, _ in files), device)
         for number, ((path, step), (run, policy)) in enumerate(policies.items(), 1):
             note(f"Estimating {path} at update {step:,} ({number} of {len(policies)})")
-            found.append((run, estimator.estimate(policy, step, steps, seed, "fitting")))
+            found.append((run, estimator.estimate(policy, step, steps, seed)))
             save_estimate(*found[-1])
     found.sort(key=lambda pair: -pair[1].estimate)
     estimates, shared = [estimate for _, estimate in found], {"discount", "logged_return", "notes"}

@@ -19,7 +19,7 @@ def facts_of(store: Store) -> dict[str, Any]:
         mode="json", include={"observations", "actions", "reference", "infos", "element_names"}
     )
     return store.summary() | details | {
-        "environment": (manifest.eval_environment or manifest.environment or {}).get("id"),
+        "environment": (manifest.scoring_environment or {}).get("id"),
         "lengths": Spread.of(store.array("episodes/steps")).model_dump(),
         "terminated_episodes": terminated,
         "truncated_episodes": manifest.episodes - terminated,

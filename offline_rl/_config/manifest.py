@@ -42,8 +42,12 @@ class Description(Record):
     """What was assumed or repaired in reading it."""
 
     @property
+    def scoring_environment(self) -> dict[str, Any] | None:
+        return self.eval_environment or self.environment
+
+    @property
     def names_environment(self) -> bool:
-        return bool(self.environment or self.eval_environment)
+        return bool(self.scoring_environment)
 
 
 class Spread(Record):

@@ -38,7 +38,7 @@ class NoEnvironment(OfflineRLError):
 
 def make_environment(dataset: Manifest, render_mode: str | None = None, recording: bool = False) -> gym.Env:
     """The one to evaluate in, or with `recording` the one whose rewards and endings are like the data's."""
-    spec = (recording and dataset.environment) or dataset.eval_environment or dataset.environment
+    spec = (recording and dataset.environment) or dataset.scoring_environment
     if not spec:
         raise NoEnvironment(f"{dataset.dataset_id} names no environment.")
     environment = build_environment(spec, render_mode)

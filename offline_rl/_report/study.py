@@ -68,7 +68,7 @@ class Task:
 
     @property
     def environment(self) -> dict[str, Any]:
-        return self.dataset.eval_environment or self.dataset.environment or {}
+        return self.dataset.scoring_environment or {}
 
 
 @dataclasses.dataclass(eq=False)

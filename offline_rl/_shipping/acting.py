@@ -8,7 +8,7 @@ import torch
 
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.spaces import SpaceField
-from offline_rl._policy import PolicyModule
+from offline_rl._policy import History, PolicyModule
 from offline_rl._training.evaluation import as_action
 
 
@@ -21,22 +21,22 @@ class Policy:
 
     def __init__(self, module: PolicyModule, columns: Sequence[str]) -> None:
         self._module, self._columns = module, columns
-        self._frames: list[list[np.ndarray]] = []
+        self._history: History | None = None
 
     def reset(self) -> None:
         """Call at the start of each episode."""
-        self._frames = []
+        self._history = None
 
     @torch.no_grad()
     def __call__(self, observation: Any) -> Any:
         fields, frames = self._module.observation_scaler.fields, self._module.observation_scaler.frames
         arrays = [self._values(observation, field) for field in fields]
         if single := all(array.shape == field.shape for array, field in zip(arrays, fields, strict=True)):
-            self._frames = [*(self._frames or [arrays] * frames)[1:], arrays]
-            arrays = [
-                np.stack(history)[None] if frames > 1 else history[0][None]
-                for history in zip(*self._frames, strict=True)
-            ]
+            if self._history:
+                self._history.add(arrays)
+            else:
+                self._history = History(arrays, frames)
+            arrays = [array[None] for array in self._history.seen()]
         for array, field in zip(arrays, fields, strict=True):
             row = (frames, *field.shape) if frames > 1 else field.shape
             if array.shape != (*arrays[0].shape[:1], *row):

@@ -80,7 +80,7 @@ def policy_recording(
     path = run.saved_policy(which)
     import torch
 
-    from offline_rl._policy import History, read_policy
+    from offline_rl._policy import read_policy
     from offline_rl._training.evaluation import as_action
 
     policy, step = read_policy(path)
@@ -89,9 +89,9 @@ def policy_recording(
     @torch.no_grad()
     def act(observations: list[Any], rng: np.random.Generator) -> Any:
         first, *others = observations[-policy.observation_scaler.frames :]
-        history = History(policy.observation_scaler, first)
+        history = policy.new_history(first)
         for observation in others:
-            history.add(observation)
+            history.add(policy.arrays_of(observation))
         action = policy.actor.act(policy.observation_scaler(policy.stack([history])))
         if not shapes.discrete:
             action += torch.from_numpy(rng.normal(0, noise, action.shape)).float()
@@ -100,7 +100,7 @@ def policy_recording(
         return as_action(policy.action_scaler.from_unit(action)[0].numpy())
 
     origin = {"kind": "collect", "run": run.record.id, "policy": which, "step": step, "noise": noise, "seed": seed}
-    spec = dataset.eval_environment or dataset.environment
+    spec = dataset.scoring_environment
     return Recording(make_environment(dataset), act, episodes, steps, seed, environment=spec, source=origin)
 
 

@@ -60,15 +60,15 @@ class Evaluator(contextlib.AbstractContextManager["Evaluator"]):
         for start in range(0, len(self.seeds), len(self.environments)):
             group = zip(self.environments, self.seeds[start:], strict=False)
             firsts = [environment.reset(seed=seed)[0] for environment, seed in group]
-            starts += [History(policy.observation_scaler, first) for first in firsts]
-            running = {index: History(policy.observation_scaler, first) for index, first in enumerate(firsts)}
+            starts += [policy.new_history(first) for first in firsts]
+            running = {index: policy.new_history(first) for index, first in enumerate(firsts)}
             earned: list[list[float]] = [[] for _ in running]
             while running:
                 on_step()
                 actions = policy(*policy.stack(list(running.values()))).cpu().numpy()
                 for index, action in zip(list(running), actions, strict=True):
                     observation, reward, terminated, truncated, _ = self.environments[index].step(as_action(action))
-                    running[index].add(observation)
+                    running[index].add(policy.arrays_of(observation))
                     earned[index].append(float(reward))
                     if terminated or truncated:
                         del running[index]

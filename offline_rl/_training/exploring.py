@@ -35,7 +35,7 @@ class Explorer:
         history = self._history or self._reset()
         before, action = history.newest, self._choose(history)
         observation, reward, terminated, truncated, _ = self.environment.step(as_action(action))
-        history.add(observation)
+        history.add(self.policy.arrays_of(observation))
         if not math.isfinite(reward) or not all(np.isfinite(array).all() for array in history.newest):
             raise OfflineRLError(
                 f"The environment gave a value that is not finite at its step {self.experience.rows:,}. The last "
@@ -50,7 +50,7 @@ class Explorer:
 
     def _reset(self) -> History:
         first, _ = self.environment.reset(seed=(self.seed + self.experience.episodes) % 2**31)
-        self._history = History(self.policy.observation_scaler, first)
+        self._history = self.policy.new_history(first)
         return self._history
 
     @torch.no_grad()
@@ -79,7 +79,7 @@ class Explorer:
         history, ended = self._reset(), False
         for row in range(rows.start, rows.stop):
             observation, _, *flags, _ = self.environment.step(as_action(columns.action.numpy()[row, ...].copy()))
-            history.add(observation)
+            history.add(self.policy.arrays_of(observation))
             if ended := any(flags):
                 break
         expected = columns.next_observation(torch.tensor([rows.stop - 1]), frames=1)
