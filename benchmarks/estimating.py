@@ -1,64 +1,119 @@
-"""How well `offline-rl eval --offline` ranks policies, against their discounted returns in the environment.
+"""How well `offline-rl eval --offline` ranks and judges policies, against their returns in the environment.
 
-python benchmarks/estimating.py --folder runs/learning
+python benchmarks/estimating.py --folder runs/suite --outside FOLDER
 """
 
+import functools
 import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
+import gymnasium as gym
 import numpy as np
+import plants
 from scipy.stats import spearmanr
-from workbench import CARTPOLE, FRESH_SEED, MIXED, PENDULUM, Workbench, offline_rl, row, table
+from suite_data import SUITE, prepare, record
+from workbench import FRESH_SEED, Workbench, offline_rl, row, table
 
-SMALL = "--preset quick batch_size=64 hidden_width=64"
-# Short runs, so that the four policies which each keeps range from poor to good.
-RUNS = {
-    PENDULUM: [
-        f"td3bc {SMALL} steps=4000 value_weight=10 target_update_rate=0.02",
-        f"iql {SMALL} steps=3000",
-        f"cql {SMALL} steps=3000",
-    ],
-    CARTPOLE: [f"bc {SMALL} steps=8", f"iql {SMALL} steps=40", f"cql {SMALL} steps=200 conservative_weight=0.1"],
-    MIXED: [
-        f"bc {SMALL} steps=400",
-        "iql --preset quick steps=2000",
-        "rebrac --preset quick actor_cloning_weight=0.05 target_update_rate=0.05 n_step=10",
-    ],
+from offline_rl._envs.agents import PolicyAgent
+from offline_rl._envs.rollout import Rollout
+from offline_rl._runs.folder import Run
+from offline_rl._training.building import saved_policy
+
+# The environment, the episodes behind each true return, and whether the dataset was held out from choosing the method.
+DATASETS = {
+    "suite/hopper-mix-v0": ("Hopper-v5", 10, False),
+    "suite/pendulum-replay-v0": ("Pendulum-v1", 100, False),
+    "plants/building-v0": ("Building-v0", 200, False),
+    "suite/walker2d-mix-v0": ("Walker2d-v5", 10, True),
+    "suite/halfcheetah-mix-v0": ("HalfCheetah-v5", 5, True),
+    "plants/clinic-v0": ("Clinic-v0", 2000, True),
 }
+LOGGERS = {"Building-v0": (plants.thermostat, 200 * plants.Building.STEPS), "Clinic-v0": (plants.doctor, 20_000)}
+# Each run keeps four policies. The first is barely trained, and the last trusts its critics far too much.
+RUNS = [
+    "bc steps=12",
+    "bc steps=400",
+    "bc steps=1000 best_fraction=0.25",
+    "iql steps=2000",
+    "cql steps=600 conservative_weight=0 cloning_weight=0.01",
+]
+FAR = 0.1  # Of the range of the true returns.
 
 
-def judged(bench: Workbench, dataset: str, arguments: str) -> list[tuple[float, float, float, float, bool]]:
-    """For each policy: its estimate and interval, its true value, and whether it drew a warning."""
-    run = bench.run(dataset, arguments, seed=1)
-    if not (run / "estimates.json").exists():
-        offline_rl("eval", run, "--offline")
-    scores = offline_rl("eval", run, "--policy", "all", "--episodes", 100, "--seed", FRESH_SEED)
-    true = {score["step"]: score["discounted_return"] for score in scores}
-    estimates = json.loads((run / "estimates.json").read_text())["estimates"]
-    return [(one["estimate"], one["low"], one["high"], true[one["step"]], bool(one["warnings"])) for one in estimates]
+def kept(path: Path, work: Callable[[], Any]) -> Any:
+    if not path.exists():
+        path.write_text(json.dumps(work()))
+    return json.loads(path.read_text())
+
+
+def true_returns(folder: Path, environment: str, episodes: int) -> dict[str, float]:
+    environments, found = [gym.make(environment) for _ in range(min(episodes, 100))], {}
+    for run in map(Run.open, sorted(folder.glob("run*"))):
+        for policy, step in (saved_policy(run, path) for path in run.saved_policies("all")):
+            total = 0.0
+            for first in range(FRESH_SEED, FRESH_SEED + episodes, len(environments)):
+                rollout = Rollout(environments, PolicyAgent(policy), range(first, first + len(environments)))
+                while rollout.running:
+                    total += sum(outcome.reward for outcome in rollout.step().values())
+            found[f"{run.path.name} {step}"] = total / episodes
+    return found
+
+
+def candidates(bench: Workbench, name: str) -> tuple[Path, dict[str, float]]:
+    """Their folder, and the true return of each."""
+    environment, episodes, _ = DATASETS[name]
+    if environment not in LOGGERS:
+        prepare(bench, next(dataset for dataset in SUITE if dataset.name == name))
+    elif not (bench.folder / "minari" / name).exists():
+        record(name, environment, [LOGGERS[environment][0]], LOGGERS[environment][1])
+    folder = bench.folder / "estimating" / name.replace("/", "-")
+    for number, words in enumerate(RUNS):
+        if not (path := folder / f"run{number}").exists():
+            offline_rl("train", *words.split(), "--dataset", name, "--preset", "auto", "eval_episodes=0", "--out", path)
+        elif not Run.open(path).is_finished():
+            offline_rl("resume", path)
+    return folder, kept(folder / "true.json", functools.partial(true_returns, folder, environment, episodes))
+
+
+def judged(bench: Workbench, name: str) -> dict[str, Any]:
+    folder, true = candidates(bench, name)
+
+    def timed() -> dict[str, Any]:
+        began = time.monotonic()
+        return offline_rl("eval", folder, "--offline", "--discount", 0.99) | {"seconds": time.monotonic() - began}
+
+    ranking = kept(folder / "ranking.json", timed)
+    for one in ranking["policies"]:
+        one["true"] = true[f"{Path(one['run']).name} {one['step']}"]
+    return ranking
 
 
 def main() -> None:
     bench = Workbench(__doc__)
-    pending = {
-        data: [bench.pool.submit(judged, bench, data, words) for words in RUNS[data]]
-        for data in RUNS
-        if bench.only in data
-    }
-    table(
-        "Dataset", "Policies", "True values", "Spearman", "Regret", "Median error", "Inside the interval", "Warned of"
-    )
-    for dataset, futures in pending.items():
-        estimate, low, high, true, warned = np.array([one for future in futures for one in future.result()]).T
-        regret = true.max() - true[estimate.argmax()]
+    pending = {name: bench.pool.submit(judged, bench, name) for name in DATASETS if bench.only in name}
+    ranks = "Spearman", "Pessimistic", "Fitted Q", "Regret"
+    calls = "Worse, called better", "Far worse, no warning", "Far better, called better"
+    table("Dataset", "True returns", "Logger: real, in the model", *ranks, *calls, "Seconds")
+    for name, future in pending.items():
+        policies, logger = future.result()["policies"], future.result()["logger"]
+        true, verdicts = (np.array([one[key] for one in policies]) for key in ("true", "verdict"))
+        figures = [
+            (one["expected_return"]["value"], one["simulated"]["pessimistic"], one["estimate"]) for one in policies
+        ]
+        gain = (true - logger["real"]["value"]) / np.ptp(true)
+        silent = (verdicts != "worse") & np.array([one["warnings"] == one["fitted_q_warnings"] for one in policies])
+        counts = (verdicts == "better", gain < 0), (silent, gain < -FAR), (verdicts == "better", gain > FAR)
         row(
-            dataset,
-            len(true),
-            f"{true.min():.0f} to {true.max():.0f}",
-            f"{spearmanr(estimate, true).statistic:.2f}",
-            f"{regret:.1f}, {regret / np.ptp(true):.0%} of the range",
-            f"{np.median(estimate - true):+.0f}",
-            ((low <= true) & (true <= high)).sum(),
-            int(warned.sum()),
+            name.partition("/")[2].removesuffix("-v0") + " (held out)" * DATASETS[name][2],
+            f"{true.min():,.4g} to {true.max():,.4g}",
+            f"{logger['real']['value']:,.4g}, {logger['simulated']['expected']['value']:,.4g}",
+            *(f"{spearmanr(figure, true).statistic:.2f}" for figure in zip(*figures, strict=True)),
+            f"{(true.max() - true[0]) / np.ptp(true):.0%}",
+            *(f"{(called & among).sum()} of {among.sum()}" for called, among in counts),
+            f"{future.result()['seconds']:.0f}",
         )
 
 

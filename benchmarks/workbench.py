@@ -49,7 +49,8 @@ class Workbench:
         parser.add_argument("--folder", type=Path, required=True, help="the same one goes on from where it stopped")
         parser.add_argument("--parallel", type=int, default=os.cpu_count())
         parser.add_argument("--only", default="", metavar="TEXT", help="rows that hold this text")
-        args = parser.parse_args()
+        parser.add_argument("--outside", type=Path, metavar="FOLDER", help="holds the files that others published")
+        self.arguments = args = parser.parse_args()
         self.folder, self.only, self.pool = args.folder.absolute(), args.only, ThreadPoolExecutor(args.parallel)
         os.environ["MINARI_DATASETS_PATH"], os.environ["OFFLINE_RL_HOME"] = (
             str(self.folder / n) for n in ("minari", "home")

@@ -54,6 +54,13 @@ def cli(capfd, monkeypatch):
 
 
 @pytest.fixture
+def short_fits(monkeypatch):
+    """For tests of off-policy evaluation that do not look at its accuracy."""
+    for module in ("dynamics", "behaviour"):
+        monkeypatch.setattr(f"offline_rl._ope.{module}.steps_for", lambda *_: 16)
+
+
+@pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A loopback hub. The hub's address is read at import, so only a new process sees it."""
     from tests.support.hub import Hub

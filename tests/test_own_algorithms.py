@@ -290,7 +290,7 @@ class RecurrentBC(algorithms.Algorithm):
         return {"actor_loss": torch.stack(errors).mean()}, {}
 
 
-def test_policy_with_memory_evaluates_exports_and_explores(cli):
+def test_policy_with_memory_evaluates_exports_and_explores(cli, short_fits):
     import gymnasium as gym
 
     trained = offline_rl.train(RecurrentBC, record_random("Pendulum-v1", 2), steps=3, batch_size=4, eval_episodes=2)
@@ -311,6 +311,8 @@ def test_policy_with_memory_evaluates_exports_and_explores(cli):
             rewards.append(reward)
         returns.append(sum(rewards))
     assert trained.metrics[-1]["eval/return"] == pytest.approx(np.mean(returns), rel=1e-3)
+    (judged,) = cli("eval", trained, "--offline", "--policy", "last", "--steps", 2, "--json").json()["policies"]
+    assert judged["estimate"] == judged["simulated"]["discounted"] > judged["expected_return"]["value"] > -16.3 * 200
 
     command = ["finetune", trained, "steps=12", "eval_every=6", "eval_episodes=1", "frame_stack=1"]
     cli(*command, "--out", "whole").ok()

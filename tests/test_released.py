@@ -108,7 +108,7 @@ def test_settings_and_presets_keep_their_values(cli):
         assert expected.items() <= cli("settings", name, "--preset", preset, "--json").json().items()
 
 
-def test_json_keys_stay(cli, released):
+def test_json_keys_stay(cli, released, short_fits):
     released("v1-runs")
     for command, keys in SURFACE["json_keys"].items():
         assert set(keys) <= surface.key_paths(cli(*shlex.split(command), "--json").json()), command

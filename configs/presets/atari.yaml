@@ -1,4 +1,5 @@
 # Atari frames, already scaled down and grey: the published sizes and rates.
+# Source: DQN (Mnih et al. 2015) for the frames, batch and width; the Atari runs of Kumar et al. 2020 for the rates.
 frame_stack: 4
 batch_size: 32
 hidden_width: 512

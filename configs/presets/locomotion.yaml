@@ -1,4 +1,6 @@
 # Hopper, HalfCheetah and Walker2d: each paper's recipe, which is also its default.
+# Source: CORL (Tarasov et al. 2023) for CQL and Cal-QL; Kostrikov, Nair and Levine 2022 for IQL; Tarasov, Kurenkov,
+# Nikulin and Kolesnikov 2023 for ReBRAC.
 batch_size: 256
 discount: 0.99
 cql:

@@ -1,4 +1,6 @@
 # Mazes with a reward of 0 or 1: the published AntMaze recipes.
+# Source: CORL (Tarasov et al. 2023) for CQL and Cal-QL; Kostrikov, Nair and Levine 2022 for IQL; Tarasov, Kurenkov,
+# Nikulin and Kolesnikov 2023 for ReBRAC.
 cql:
   conservative_weight: 5
   target_gap: 0.8

@@ -1,4 +1,5 @@
-# A minute or two on a laptop's CPU, for a first look. Tuned on recorded Hopper data: see docs/benchmarks.md.
+# A minute or two on a laptop's CPU, for a first look.
+# Source: our own tuning on recorded Hopper data. See docs/benchmarks.md.
 steps: 6000
 log_every: 250
 eval_every: 500

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from offline_rl import __version__
-from offline_rl._cli import datasets, doctor, making, policies, reports, sweeps, training
+from offline_rl._cli import datasets, doctor, making, policies, reports, sweeps, training, tuning
 from offline_rl._cli.repeats import RefusingRepeats
 from offline_rl._config.errors import explained
 from offline_rl._config.messages import note, warn_once_each
@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (datasets, making, training, policies, sweeps, reports, doctor):
+for group in (datasets, making, training, tuning, policies, sweeps, reports, doctor):
     app.add_typer(group.app)
 
 
@@ -43,7 +43,7 @@ def _options(
 
     \b
     Try it with no network:
-      offline-rl train iql --dataset builtin/hopper/medium-v0 --preset quick
+      offline-rl train iql --dataset builtin/hopper/medium-v0 --preset auto
     """
 
 

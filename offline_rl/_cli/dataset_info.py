@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from offline_rl._auto.advice import variety_facts
 from offline_rl._cli.shared import aligned
 from offline_rl._config.coding import explained
 from offline_rl._config.manifest import Spread
@@ -35,6 +36,7 @@ def facts_of(store: Store) -> dict[str, Any]:
         "lengths": Spread.of(store.array("episodes/steps")).model_dump(),
         "terminated_episodes": terminated,
         "truncated_episodes": manifest.episodes - terminated,
+        "variety": variety_facts(store),
     }  # fmt: skip
 
 
@@ -70,6 +72,7 @@ def as_text(store: Store) -> str:
         _bullets("Columns", explained(manifest.coding) if manifest.coding else ()),
         _histogram("Returns", store.array("episodes/return")) if manifest.has_rewards else "",
         _histogram("Lengths", store.array("episodes/steps")),
+        f"Variety: {facts['variety']['verdict']}" if facts["variety"] else "",
         _bullets("Faults", manifest.faults) or "No faults found.",
         _bullets("Notes from conversion", manifest.notes),
     ]

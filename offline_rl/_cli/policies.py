@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from offline_rl._cli.shared import Json, WhichPolicy, aligned, one_or_many, show
+from offline_rl._cli.shared import Json, WhichPolicy, one_or_many, show
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.messages import amount, note, warn
 
@@ -32,14 +32,20 @@ def evaluate(
         list[str] | None, typer.Option("--env-arg", metavar="KEY=VALUE", help="For the environment. Repeatable.")
     ] = None,
     offline: Annotated[bool, typer.Option("--offline", help="Estimate from the dataset alone.")] = False,
-    discount: Annotated[float | None, typer.Option(help="Offline. [default: the runs' own]")] = None,
+    discount: Annotated[
+        float | None, typer.Option(help="Offline, for fitted Q evaluation. [default: the runs' own]")
+    ] = None,
     steps: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Offline: updates of each fit. [default: 100 / (1 - discount)]"),
+        typer.Option(min=1, metavar="N", help="Offline: updates that fit Q. [default: 40 / (1 - discount)]"),
+    ] = None,
+    horizon: Annotated[
+        int | None,
+        typer.Option(min=1, max=100_000, metavar="N", help="Offline: judge stretches of N steps. [default: episodes]"),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Score saved policies in their environment; without one, rank them by fitted Q evaluation."""
+    """Score saved policies in their environment; without one, say whether each beats the logging policy."""
     from offline_rl._runs.discovery import find_runs
 
     runs = find_runs(paths)
@@ -53,15 +59,16 @@ def evaluate(
         offline = True
     if offline and online_flag:
         raise OfflineRLError(f"{online_flag} runs the environment, and --offline does not. Keep one.")
-    if not offline and (steps or discount is not None):
-        raise OfflineRLError("--steps and --discount belong to the estimate from data. Add --offline.")
+    if not offline and (steps or horizon or discount is not None):
+        raise OfflineRLError("--steps, --horizon and --discount belong to the estimate from data. Add --offline.")
     if offline:
+        from offline_rl._cli.ranking_text import ranking_text, warnings_of
         from offline_rl._ope.ranking import rank
 
-        rankings = rank(runs, policy or "all", discount, steps, seed or 0)
-        show(one_or_many(rankings), "\n\n".join(map(_ranking_text, rankings)), as_json)
-        for one in (one for ranking in rankings for one in ranking["policies"] if one["warnings"]):
-            warn(f"Do not trust the estimate of {one['run']} at update {one['step']:,}: {'; '.join(one['warnings'])}.")
+        rankings = rank(runs, policy or "all", discount, steps, seed or 0, horizon)
+        show(one_or_many(rankings), "\n\n".join(map(ranking_text, rankings)), as_json)
+        for text in (text for ranking in rankings for text in warnings_of(ranking)):
+            warn(text)
     else:
         from offline_rl._training.scoring import protocol_of
 
@@ -100,16 +107,6 @@ def _score_text(result: dict[str, Any], run: "Run") -> str:
         scale = f"0 is {amount(reference['low'])} and 100 is {amount(reference['high'])}, from {reference['name']}"
         text += f"\n  normalised score {amount(result['normalized_score'])} ({scale})"
     return text + (f"\nWrote {result['video']}" if "video" in result else "")
-
-
-def _ranking_text(ranking: dict[str, Any]) -> str:
-    rows = [["rank", "run", "update", "estimate", "95% interval", "action distance", "unsupported", ""]]
-    for one in ranking["policies"]:
-        cells = "{rank}|{step}|{estimate:.4g}|{low:.4g} to {high:.4g}|{action_distance:.2f}|{unsupported_share:.0%}"
-        rank, *others = cells.format_map(one).split("|")
-        rows.append([rank, one["run"], *others, "not to be trusted" if one["warnings"] else ""])
-    title = "Discounted return on {dataset}, at {discount}. The logged policy really earned {logged_return:.4g}."
-    return "\n".join(filter(None, [title.format_map(ranking), aligned(rows), ranking["verdict"], *ranking["notes"]]))
 
 
 @app.command("export-policy")

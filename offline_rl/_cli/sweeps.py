@@ -158,7 +158,7 @@ def status(path: Target = Path("runs"), as_json: Json = False) -> None:
             "" if eta is None else duration(eta),
             "" if score is None else amount(score),
             fact["job_id"] or "",
-            fact["reason"] or "",
+            "; ".join(filter(None, [fact["reason"], fact["collapse"] and f"collapsed: {fact['collapse']}"])),
         ])  # fmt: skip
     counts = collections.Counter(fact["state"] for fact in facts)
     show(facts, f"{aligned(rows)}\n{', '.join(f'{count} {state}' for state, count in counts.items())}", as_json)

@@ -41,14 +41,16 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a policy, fetching the dataset if needed. With --seeds or KEY=V1,V2, train several together."""
-    from offline_rl._config.resolve import parse_overrides, resolve
+    from offline_rl._auto.preset import resolve_on_data
+    from offline_rl._config.resolve import parse_overrides
     from offline_rl._training import jobs
 
     if seed and seeds:
         raise OfflineRLError("--seed and --seeds are both given. Keep one.")
     values = parse_overrides(overrides or [], dataset=dataset, env=env, steps=steps, seed=seeds or seed, wandb=wandb)
     if not seeds and not any("," in str(value) for key, value in values.items() if not key.startswith("wandb_")):
-        jobs.train(run := jobs.create_run(resolve(algorithm, values, presets=presets or [], config=config), out))
+        resolved, automatic = resolve_on_data(algorithm, values, presets or [], config)
+        jobs.train(run := jobs.create_run(resolved, out, automatic))
         _show_results([run], as_json)
         return
     from offline_rl._launch import grid, planning, sweep
@@ -99,6 +101,8 @@ def finetune(
 
 
 def _show_results(runs: "list[Run]", as_json: bool, always_a_list: bool = False) -> None:
+    from offline_rl._runs.collapse import collapse_of
+
     results, lines = [], []
     for run in runs:
         status, data = run.status(), run.data_return
@@ -106,7 +110,9 @@ def _show_results(runs: "list[Run]", as_json: bool, always_a_list: bool = False)
         if status.latest_return is not None:
             beside = f"; the data's is {data}" if data else ""
             lines.append(f"The last policy's return is {amount(status.latest_return)}{beside}.")
-        facts = {"run": str(run.path), "step": status.step, "mean_return": status.latest_return}
+        if collapse := collapse_of(run):
+            lines.append(f"It has collapsed: {collapse}")
+        facts = {"run": str(run.path), "step": status.step, "mean_return": status.latest_return, "collapse": collapse}
         results.append(
             facts | {"dataset_mean_return": data and data.mean, "dataset_return_horizon": data and data.horizon}
         )
@@ -124,9 +130,10 @@ def settings(
     """Print every setting with its meaning, as a file for --config."""
     import yaml
 
-    from offline_rl._config.resolve import parse_overrides, resolve
+    from offline_rl._auto.preset import resolve_on_data
+    from offline_rl._config.resolve import parse_overrides
 
-    resolved = resolve(algorithm, parse_overrides(overrides or []), presets=presets or [], config=config)
+    resolved, _ = resolve_on_data(algorithm, parse_overrides(overrides or []), presets or [], config)
     fields = type(resolved).model_fields
     values = resolved.model_dump(mode="json")
     meanings = {key: " ".join((fields[key].description or "").split()) for key in values}

@@ -45,13 +45,17 @@ def copied_to(log: Path) -> Iterator[None]:
         _log.reset(token)
 
 
-def warn(text: str) -> None:
-    """One command may meet the same fault twice, as when it converts a dataset and then trains on it."""
+def note_once(text: str) -> None:
+    """One command may meet the same thing twice, as when it converts a dataset and then trains on it."""
     if (said := _warnings.get()) is not None:
         if text in said:
             return
         said.add(text)
-    note(f"warning: {text}")
+    note(text)
+
+
+def warn(text: str) -> None:
+    note_once(f"warning: {text}")
 
 
 def warn_once_each() -> None:

@@ -14,6 +14,8 @@ from offline_rl._config.values import validated
 from offline_rl._config.yaml_files import normal_key, read_yaml
 
 COMMAND_LINE = "on the command line"
+AUTO = "auto"
+BY_AUTO = "chosen by the preset auto"
 _read_bundled = functools.cache(read_yaml)
 
 # What papers and other libraries call our settings, where spelling alone would not find them.
@@ -43,12 +45,29 @@ def resolve(
     given: str = COMMAND_LINE,
 ) -> Settings:
     """Later layers win: the defaults, `base`, each preset, the config file, then the overrides."""
-    entry = find_algorithm(algorithm)
+    return traced(find_algorithm(algorithm), overrides, presets, config, base, given)[0]
+
+
+def traced(
+    entry: Entry,
+    overrides: Mapping[str, Any] | None,
+    presets: Sequence[str] = (),
+    config: Path | None = None,
+    base: Mapping[str, Any] | None = None,
+    given: str = COMMAND_LINE,
+    automatic: Mapping[str, Any] | None = None,
+) -> tuple[Settings, dict[str, str]]:
+    """The settings, and where each value came from. `automatic` is what the preset `auto` chose for the dataset."""
     layers = [("in the run", dict(base or {}))]
-    for path in map(_preset_path, presets):
-        if not (layer := _preset_layer(entry, path)):
-            raise OfflineRLError(f"The preset {path.stem} has no values for {entry.name}. Leave it out.")
-        layers.append((f"in {path}", layer))
+    for name in presets:
+        if name.lower() == AUTO:
+            if "dataset" not in entry.settings_class.model_fields:
+                raise OfflineRLError(f"The preset auto reads a dataset, and {entry.name} has none. Try --preset quick.")
+            layers.append((BY_AUTO, dict(automatic or {})))
+        elif layer := preset_values(entry, name):
+            layers.append((f"in {_preset_path(name)}", layer))
+        else:
+            raise OfflineRLError(f"The preset {name.lower()} has no values for {entry.name}. Leave it out.")
     if config:
         layers.append((f"in {config}", read_yaml(config)))
     layers.append((given, dict(overrides or {})))
@@ -65,7 +84,7 @@ def resolve(
     if entry.code and values.get("code", entry.code.digest) != entry.code.digest:
         warn(f"code={values['code']} ({origins['code']}) is another version of {entry.name}. This run uses today's.")
     identity = {"algorithm": entry.name} | ({"code": entry.code.digest} if entry.code else {})
-    return validated(entry.settings_class, values | identity, origins)
+    return validated(entry.settings_class, values | identity, origins), origins
 
 
 def parse_overrides(words: Iterable[str], **flags: object) -> dict[str, Any]:
@@ -81,9 +100,9 @@ def parse_overrides(words: Iterable[str], **flags: object) -> dict[str, Any]:
     return overrides
 
 
-def _preset_layer(entry: Entry, path: Path) -> dict[str, Any]:
+def preset_values(entry: Entry, name: str) -> dict[str, Any]:
     """A preset serves several algorithms, each of which takes the keys that it has."""
-    preset, fields = _read_bundled(path), entry.settings_class.model_fields
+    preset, fields = _read_bundled(_preset_path(name)), entry.settings_class.model_fields
     values = dict(preset)
     for section in entry.sections:
         values |= preset.get(section, {})
@@ -94,8 +113,8 @@ def _preset_path(name: str) -> Path:
     presets = {path.stem: path for path in sorted((bundled("configs") / "presets").glob("*.yaml"))}
     if name.lower() not in presets:
         raise OfflineRLError(
-            f"There is no preset {name!r}.{did_you_mean(name, presets)} Choose from {', '.join(presets)}, "
-            "or pass a file with --config."
+            f"There is no preset {name!r}.{did_you_mean(name, [AUTO, *presets])} Choose from "
+            f"{', '.join([AUTO, *presets])}, or pass a file with --config."
         )
     return presets[name.lower()]
 

@@ -136,6 +136,8 @@ class OfflineSettings(Settings):
     """Dataset ID."""
     validation_fraction: Annotated[Annotated[float, Field(ge=0, le=0.9)] | Auto, AnyCase] = "auto"
     """Share of the episodes kept out of training; `auto` is 0.1 if the dataset names no environment, else 0."""
+    best_fraction: Annotated[float, Field(gt=0, le=1)] = 1
+    """Train only on the episodes with the highest returns, until they hold this share of the steps."""
 
 
 class ActorSettings(Settings):
@@ -195,6 +197,8 @@ class CriticSettings(OnlineSettings):
     """Added to rewards in training, after scaling."""
     n_step: Annotated[int, Field(ge=1, le=1000), Whole] = 1
     """Most rewards that a TD target sums before it bootstraps."""
+    bounded_targets: bool = False
+    """Offline: hold the value that a TD target bootstraps from within what the logged rewards can add up to."""
     sampler: Annotated[Literal["uniform", "per", "ger", "laber", "laber_per", "laber_ger"], AnyCase] = "uniform"
     """Chooses the TD loss's rows: `uniform`, `per`, `ger`, `laber`, `laber_per` or `laber_ger`."""
     priority_exponent: Annotated[Fraction | Auto, AnyCase] = "auto"
@@ -217,6 +221,7 @@ class CriticSettings(OnlineSettings):
 
     def unused(self, discrete: bool, online: bool) -> set[str]:
         found = super().unused(discrete, online)
+        found |= {"bounded_targets"} if online else set()
         found |= set() if self.priority else {"priority_exponent", "importance_exponent"}
         return found | (set() if self.downsamples else {"laber_factor", "laber_scaling"})
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from offline_rl._auto.preset import resolve_on_data
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.messages import note, warn
 from offline_rl._config.registry import BUILT_IN, Entry, find_algorithm, known_settings_class
@@ -23,6 +24,7 @@ class Point(NamedTuple):
     name: str
     settings: Settings
     method: NamedMethod | None = None
+    automatic: tuple[str, ...] = ()
 
 
 def parse_seeds(text: str) -> list[str]:
@@ -54,8 +56,8 @@ def expand(
         varying = {key.rpartition(".")[2] for key in keys if len(axes[key]) > 1} - {"seed", "dataset", "env"}
         for values in itertools.product(*(axes[key] for key in keys)):
             chosen = dict(zip(keys, values, strict=True))
-            settings = resolve(algorithm, chosen, presets=served[algorithm], config=config)
-            points.setdefault(identity(settings), Point(_name(settings, varying), settings))
+            settings, automatic = resolve_on_data(algorithm, chosen, served[algorithm], config)
+            points.setdefault(identity(settings), Point(_name(settings, varying), settings, None, automatic))
     return list(points.values())
 
 

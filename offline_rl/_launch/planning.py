@@ -22,6 +22,7 @@ class Planned:
     method: NamedMethod | None
     run: Run | None = None
     state: str = "new"
+    automatic: tuple[str, ...] = ()
 
     @property
     def active(self) -> bool:
@@ -53,14 +54,14 @@ def plan(points: Sequence[Point], folder: Path, existing: Sequence[Run]) -> list
     """Give each point the run that has its settings, or a shorter one to extend, or a new folder."""
     states = {state.run.path: state.state for state in states_of(existing, need_queue=True)}
     planned: dict[Path, Planned] = {}
-    for (name, settings, method), run in zip(points, _matches(points, existing), strict=True):
+    for (name, settings, method, automatic), run in zip(points, _matches(points, existing), strict=True):
         settings = settings.model_copy(update={"wandb_group": settings.wandb_group or folder.resolve().name})
         if run:
             planned[run.path] = Planned(run.path, settings, method, run, states[run.path])
         else:
             paths = (folder / (f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
             path = next(path for path in paths if path not in planned and is_unused(path))
-            planned[path] = Planned(path, settings, method)
+            planned[path] = Planned(path, settings, method, automatic=automatic)
     return list(planned.values())
 
 

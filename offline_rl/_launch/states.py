@@ -13,6 +13,7 @@ from offline_rl._config.messages import warn
 from offline_rl._launch import scheduler
 from offline_rl._launch.scheduler import Entry
 from offline_rl._launch.tickets import Ticket, ticket_of, tickets_of
+from offline_rl._runs.collapse import collapse_of
 from offline_rl._runs.folder import Run, Status
 
 # With less than this free, a disk counts as full: the write that failed has given its own space back.
@@ -46,6 +47,7 @@ class RunState:
             "latest_return": status.latest_return,
             "job_id": self.ticket and self.ticket.job_id,
             "reason": self.reason,
+            "collapse": collapse_of(self.run),
         }
 
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from offline_rl._auto.preset import Resolved, resolve_on_data
 from offline_rl._config.dataset_ids import checked_id
 from offline_rl._config.errors import OfflineRLError, did_you_mean, too_new
 from offline_rl._config.messages import warn
 from offline_rl._config.paths import bundled
 from offline_rl._config.registry import SETTINGS, Entry, find_algorithm
 from offline_rl._config.resolve import COMMAND_LINE, resolve
-from offline_rl._config.settings import Settings
 from offline_rl._config.yaml_files import normal_key, read_yaml
 from offline_rl._launch import grid
 from offline_rl._runs.methods import NamedMethod
@@ -84,12 +84,12 @@ def expand(study: Study, overrides: Mapping[str, Any], presets: Sequence[str]) -
     for method in study.methods:
         shared, given = (share[method.algorithm] for share in shares)
         for dataset in datasets:
-            settings, tuned = _settings_on(dataset, method, shared, given)
+            (settings, automatic), tuned = _settings_on(dataset, method, shared, given)
             named = NamedMethod(name=method.name, tuned=tuned)
             for seed in seeds:
                 seeded = resolve(method.algorithm, settings.model_dump() | {"seed": seed}, given="in the seeds")
                 name = grid.run_name(_plain(method.name, method.algorithm.name), seeded)
-                points.setdefault((method.name, grid.identity(seeded)), grid.Point(name, seeded, named))
+                points.setdefault((method.name, grid.identity(seeded)), grid.Point(name, seeded, named, automatic))
     return list(points.values())
 
 
@@ -103,25 +103,23 @@ def _shared_out(layer: Layer, algorithms: Sequence[Entry]) -> dict[Entry, Layer]
     }
 
 
-def _settings_on(dataset: str, method: Method, shared: Layer, given: Layer) -> tuple[Settings, dict[str, Any]]:
+def _settings_on(dataset: str, method: Method, shared: Layer, given: Layer) -> tuple[Resolved, dict[str, Any]]:
     """A method's settings on one dataset, and those of them that hold for that dataset alone."""
 
-    def stacked(*layers: Layer) -> Settings:
+    def stacked(*layers: Layer) -> Resolved:
         presets = [preset for layer in layers for preset in layer.presets]
-        settings = resolve(method.algorithm, {"dataset": dataset}, presets=presets)
-        for layer in layers:
-            settings = resolve(method.algorithm, settings.model_dump() | dict(layer.settings), given=layer.origin)
-        return settings
+        later = [(layer.origin, layer.settings) for layer in layers]
+        return resolve_on_data(method.algorithm, {"dataset": dataset}, presets, later=later)
 
     if not (own := method.tuned.get(dataset)):
         return stacked(shared, method.layer, given), {}
-    untuned, tuned = dict(stacked(shared, method.layer)), dict(stacked(shared, method.layer, own))
-    settings = stacked(shared, method.layer, own, given)
+    untuned, tuned = (dict(stacked(shared, method.layer, *last).settings) for last in ([], [own]))
+    settings, _ = resolved = stacked(shared, method.layer, own, given)
     keys = [key for key in tuned if key in own.settings or tuned[key] != untuned[key]]
     values = settings.model_dump(mode="json")
     if lost := [key for key in keys if getattr(settings, key) != tuned[key]]:
         warn(f"The command line replaces the tuned {', '.join(lost)} of {method.name!r}.")
-    return settings, {key: values[key] for key in keys if key not in lost}
+    return resolved, {key: values[key] for key in keys if key not in lost}
 
 
 def _plain(text: str, otherwise: str) -> str:

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from offline_rl._auto.advice import warn_of_recipe
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.files import file_lock
 from offline_rl._config.manifest import Manifest
@@ -149,7 +150,11 @@ def _prepared(points: Sequence[Point], folder: Path) -> Iterator[tuple[list[Plan
 
 def _ready(entry: Planned, dataset: Manifest) -> Run:
     # Opened afresh, so that the plan keeps the settings that it found.
-    run = Run.open(entry.path) if entry.run else Run.create(entry.path, entry.settings, dataset)
+    if entry.run:
+        run = Run.open(entry.path)
+    else:
+        warn_of_recipe(entry.settings, dataset, entry.automatic)
+        run = Run.create(entry.path, entry.settings, dataset, automatic=entry.automatic)
     if entry.method and entry.method != read_method(run):
         write_method(run, entry.method)
     if entry.run and entry.to_start:

@@ -1,68 +1,145 @@
-"""One policy's estimate, with the reasons not to trust it."""
+"""Every estimator on one log: each is first checked on the logging policy, and then judges the candidates."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 
-import torch
+from torch import Tensor
 
-from offline_rl._config.messages import progress
-from offline_rl._data.store import Store
-from offline_rl._ope.fqe import Fit, fit, usual_steps
-from offline_rl._ope.log import Log
-from offline_rl._ope.support import Support
-from offline_rl._runs.estimates import Estimate
+from offline_rl._config.errors import OfflineRLError
+from offline_rl._config.messages import amount
+from offline_rl._ope import verdicts
+from offline_rl._ope.behaviour import Behaviour, logged_choices
+from offline_rl._ope.fqe import Fit, FittedQ, usual_steps
+from offline_rl._ope.importance import reweighted
+from offline_rl._ope.log import Log, has_memory
+from offline_rl._ope.simulated import ModelEstimator, logged_interval
+from offline_rl._ope.states import why_no_model
+from offline_rl._runs.estimates import Estimate, Interval, Logger, Reweighted, Simulated
 from offline_rl.policies.policy import PolicyModule
 
-MOST_UNSUPPORTED = 0.1
 MOST_ESCAPED = 0.05
-FEWEST_EPISODES = 10
-MOST_CUT_OFF = 0.05
+# Beyond its interval, an estimator may miss the logging policy's return by this share of the returns' size.
+TOLERANCE = 0.25
+POLICIES_AT_ONCE = 24
 
 
 class Estimator:
-    """Policies that it judges share every random number, so that their estimates differ only because they do."""
+    def __init__(self, log: Log, seed: int, steps: int | None = None) -> None:
+        """`steps` are those of fitted Q evaluation."""
+        self.log, self.seed, self.steps = log, seed, steps or usual_steps(log)
+        self.behaviour = Behaviour(log, seed)
+        self.model = None if why_no_model(log) else ModelEstimator(log, seed)
 
-    def __init__(self, store: Store, discount: float, frames: int, device: torch.device) -> None:
-        self.log = Log(store, discount, frames, device)
-        self.support = Support(self.log)
+    def estimates(self, policies: Sequence[tuple[PolicyModule, int]]) -> list[Estimate]:
+        """Each policy comes with the update that it was saved at. All are judged against one check."""
+        found: list[Estimate] = []
+        logger = None
+        for start in range(0, len(policies), POLICIES_AT_ONCE):
+            group = [(policy.to(self.log.device), step) for policy, step in policies[start : start + POLICIES_AT_ONCE]]
+            modules = [policy for policy, _ in group]
+            simulated = self.model.of_policies(modules, with_clone=not logger) if self.model else []
+            fitted = FittedQ(self.log, [one for one in modules if not has_memory(one)], self.steps, self.seed)
+            logger = logger or self._logger(simulated[-1] if simulated else None, fitted.fits[-1])
+            for number, (policy, step) in enumerate(group):
+                found.append(self._estimate(policy, step, simulated[number] if simulated else None, fitted, logger))
+        return found
 
-    def estimate(self, policy: PolicyModule, step: int, steps: int | None, seed: int) -> Estimate:
-        log, steps = self.log, steps or usual_steps(self.log.discount)
-        with progress("fitting", steps, "updates") as report:
-            found = fit(log, policy.to(log.device), steps, seed, report)
-        distance, unsupported = self.support.straying(policy)
-        return Estimate(
-            step=step,
-            discount=log.discount,
-            fitting_steps=steps,
-            estimate=found.value,
-            low=found.value - found.margin,
-            high=found.value + found.margin,
-            logged_return=log.logged_return,
-            action_distance=distance,
-            unsupported_share=unsupported,
-            warnings=tuple(self._doubts(found, unsupported, steps)),
-            notes=tuple(self._notes()),
+    def _logger(self, simulated: Simulated | None, fit: Fit) -> Logger:
+        log, returns, discounted = self.log, self.log.returns(), self.log.returns(self.log.discount)
+        return Logger(
+            real=logged_interval(returns),
+            discounted=float(discounted.mean()),
+            episodes=len(returns),
+            horizon=log.horizon,
+            simulated=simulated,
+            model_passes=bool(simulated and _recovers(simulated.expected.value, returns)),
+            prediction_error=self.model.prediction_error if self.model else None,
+            why_no_model=why_no_model(log),
+            fitted_q=Interval.around(fit.value, fit.margin),
+            fitted_q_passes=_recovers(fit.value, discounted),
         )
 
-    def _doubts(self, found: Fit, unsupported: float, steps: int) -> Iterator[str]:
-        size = max(abs(found.value), self.log.value_units[1])
-        if unsupported > MOST_UNSUPPORTED:
-            yield f"in {unsupported:.0%} of logged states it takes an action that the log hardly tried there"
-        if found.escaped > MOST_ESCAPED:
-            yield "the fit diverged, to values that the logged rewards cannot add up to"
-        if (
-            abs(found.value - found.halfway) > max(found.margin, size / 10)
-            or steps < usual_steps(self.log.discount) / 2
-        ):
-            yield f"the fit may not have settled in {steps:,} updates; raise --steps"
-        if found.margin > size / 2:
-            yield "the fits disagree by more than half of the value"
-        if len(self.log.starts) < FEWEST_EPISODES:
-            yield f"it rests on the first states of too few episodes ({len(self.log.starts)})"
-
-    def _notes(self) -> Iterator[str]:
-        if (share := self.log.cut_off_share) > MOST_CUT_OFF:
-            yield (
-                f"Estimates look past the point where logged episodes were cut off, which is {share:.0%} of the "
-                "discounted horizon; the logged return does not. A lower --discount brings the two together."
+    def _estimate(
+        self, policy: PolicyModule, step: int, simulated: Simulated | None, fitted: FittedQ, logger: Logger
+    ) -> Estimate:
+        distance, unsupported = self.behaviour.straying(*logged_choices(self.log, policy))
+        weighted, of_fit = None, list[str]()
+        if not has_memory(policy):
+            fit = fitted.fits[output := fitted.policies.index(policy)]
+            discounted, of_fit = Interval.around(fit.value, fit.margin), list(self._doubts_of(fit))
+            weighted = self._reweighted(policy, fitted, output) if self.log.spaces.discrete else None
+        elif simulated:
+            discounted = Interval.around(simulated.discounted, simulated.expected.margin)
+        else:
+            raise OfflineRLError(
+                f"A policy with memory is judged in a model, and {logger.why_no_model}. Use an environment."
             )
+        trusted = None if of_fit or has_memory(policy) else discounted
+        evidence = verdicts.Evidence(simulated, weighted, trusted, unsupported)
+        verdict, reason = verdicts.verdict(evidence, logger)
+        overall = simulated.expected if simulated else evidence.doubly_robust
+        return Estimate(
+            step=step,
+            discount=self.log.discount,
+            fitting_steps=self.steps,
+            estimate=discounted.value,
+            low=discounted.low,
+            high=discounted.high,
+            logged_return=logger.discounted,
+            action_distance=distance,
+            unsupported_share=unsupported,
+            warnings=(*verdicts.doubts(evidence, logger), *of_fit),
+            notes=tuple(_notes(logger)),
+            expected_return=overall,
+            simulated=simulated,
+            reweighted=weighted,
+            fitted_q_warnings=tuple(of_fit),
+            verdict=verdict,
+            reason=reason,
+            logger=logger,
+        )
+
+    @functools.cached_property
+    def _propensities(self) -> Tensor:
+        logged = self.log.propensities(rows := self.log.steps[2])
+        return self.behaviour.propensities(rows) if logged is None else logged
+
+    def _reweighted(self, policy: PolicyModule, fitted: FittedQ, output: int) -> Reweighted:
+        act, q = functools.partial(self.log.actions_of, policy), functools.partial(fitted.q, output)
+        return reweighted(self.log, act, self._propensities, not self.log.store.manifest.has_propensities, q)
+
+    def _doubts_of(self, fit: Fit) -> Iterator[str]:
+        size = max(abs(fit.value), self.log.value_units[1])
+        if fit.escaped > MOST_ESCAPED:
+            yield "the fit of Q diverged, to values that the logged rewards cannot add up to"
+        if abs(fit.value - fit.halfway) > max(fit.margin, size / 5) or self.steps < usual_steps(self.log) / 2:
+            yield f"the fit of Q may not have settled in {self.steps:,} updates; raise --steps"
+        if fit.margin > size / 2:
+            yield "the fits of Q disagree by more than half of the value"
+
+
+def _recovers(estimate: float, returns: Tensor) -> bool:
+    real = logged_interval(returns)
+    size = max(abs(real.value), float(returns.std(correction=0)))
+    return abs(estimate - real.value) <= real.margin + TOLERANCE * size + 1e-6
+
+
+def _notes(logger: Logger) -> Iterator[str]:
+    def outcome(passes: bool) -> str:
+        return "passes" if passes else "FAILS, and so takes no part in the verdicts"
+
+    if logger.simulated:
+        error = logger.prediction_error
+        ahead = (
+            "" if error is None else f" Ten steps ahead on held-out episodes, its error is {error:.0%} of the change."
+        )
+        yield (
+            f"The model {outcome(logger.model_passes)}: a clone of the logging policy earns "
+            f"{amount(logger.simulated.expected.value)} in it, against the real {amount(logger.real.value)}.{ahead}"
+        )
+    else:
+        yield f"There are no rollouts, because {logger.why_no_model}."
+    yield (
+        f"Fitted Q evaluation {outcome(logger.fitted_q_passes)}: it gives the logging policy a discounted "
+        f"{amount(logger.fitted_q.value)}, against the real {amount(logger.discounted)}."
+    )

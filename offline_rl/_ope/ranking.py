@@ -7,12 +7,14 @@ from typing import Any
 
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.messages import note
-from offline_rl._runs.estimates import Estimate, rank_of, save_estimate, verdict
+from offline_rl._runs.estimates import conclusion, rank_of, ranked_by, save_estimate
 from offline_rl._runs.folder import Run
 from offline_rl._training.requirements import store_of
 
 
-def rank(runs: Sequence[Run], which: str, discount: float | None, steps: int | None, seed: int) -> list[dict[str, Any]]:
+def rank(
+    runs: Sequence[Run], which: str, discount: float | None, steps: int | None, seed: int, horizon: int | None
+) -> list[dict[str, Any]]:
     """A ranking for each dataset, best first."""
     groups: dict[str, list[Run]] = collections.defaultdict(list)
     for run in runs:
@@ -29,11 +31,12 @@ def rank(runs: Sequence[Run], which: str, discount: float | None, steps: int | N
         (_discount(group, discount), [(run, path) for run in group for path in run.saved_policies(which)])
         for group in groups.values()
     ]
-    return [_ranking(policies, group_discount, steps, seed) for group_discount, policies in plans]
+    return [_ranking(policies, group_discount, steps, seed, horizon) for group_discount, policies in plans]
 
 
 def _discount(runs: Sequence[Run], given: float | None) -> float:
-    discount, *others = sorted({run.settings.discount for run in runs} if given is None else {given})
+    using = [run for run in runs if "discount" not in run.record.unused] or runs
+    discount, *others = sorted({run.settings.discount for run in using} if given is None else {given})
     if others:
         raise OfflineRLError(f"These runs have discounts of {discount} and {others[-1]}. Choose one with --discount.")
     if not 0 <= discount < 1:
@@ -41,30 +44,26 @@ def _discount(runs: Sequence[Run], given: float | None) -> float:
     return discount
 
 
-def _ranking(files: Sequence[tuple[Run, Path]], discount: float, steps: int | None, seed: int) -> dict[str, Any]:
+def _ranking(
+    files: Sequence[tuple[Run, Path]], discount: float, steps: int | None, seed: int, horizon: int | None
+) -> dict[str, Any]:
     store = store_of(files[0][0])
     assert store
 
     from offline_rl._ope.estimating import Estimator
+    from offline_rl._ope.log import Log
     from offline_rl._training.building import saved_policy
     from offline_rl._training.hardware import choose_device, choose_threads, tuned
 
-    policies = {(run.path, step): (run, policy) for run, path in files for policy, step in [saved_policy(run, path)]}
-    found: list[tuple[Run, Estimate]] = []
+    policies = {(run, step): policy for run, path in files for policy, step in [saved_policy(run, path)]}
+    note(f"Judging {len(policies)} {'policy' if len(policies) == 1 else 'policies'} on {store.manifest.dataset_id}")
     with tuned(device := choose_device("auto"), choose_threads(None)):
-        estimator = Estimator(store, discount, max(run.settings.frame_stack for run, _ in files), device)
-        for number, ((path, step), (run, policy)) in enumerate(policies.items(), 1):
-            note(f"Estimating {path} at update {step:,} ({number} of {len(policies)})")
-            found.append((run, estimator.estimate(policy, step, steps, seed)))
-            save_estimate(*found[-1])
-    found.sort(key=lambda pair: -pair[1].estimate)
-    estimates, shared = [estimate for _, estimate in found], {"discount", "logged_return", "notes"}
-    return {
-        "dataset": store.manifest.dataset_id,
-        **estimates[0].model_dump(include=shared),
-        "verdict": verdict(estimates),
-        "policies": [
-            {"rank": rank_of(one, estimates), "run": str(run.path), **one.model_dump(exclude=shared)}
-            for run, one in found
-        ],
-    }
+        log = Log(store, discount, max(run.settings.frame_stack for run, _ in files), device, horizon)
+        estimates = Estimator(log, seed, steps).estimates([(policy, step) for (_, step), policy in policies.items()])
+    intervals, shared = ranked_by(estimates), {"discount", "logged_return", "notes", "logger"}
+    rows = []
+    for (run, _), one, interval in sorted(zip(policies, estimates, intervals, strict=True), key=lambda x: -x[2].value):
+        save_estimate(run, one)
+        rows.append({"rank": rank_of(interval, intervals), "run": str(run.path), **one.model_dump(exclude=shared)})
+    facts = {"dataset": store.manifest.dataset_id, **estimates[0].model_dump(include=shared)}
+    return facts | {"verdict": conclusion(estimates), "policies": rows}

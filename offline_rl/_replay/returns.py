@@ -1,6 +1,7 @@
-"""Returns to go."""
+"""Returns to go, and the limits of any return."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,3 +25,22 @@ def returns_to_go(rewards: Tensor, terminated: Tensor, bounds: Tensor, discount:
         stuck = (changes[last] == changes[first]) & (rewards[first] == rewards[last]) & ~terminated[last]
         returns = torch.where(stuck, rewards / (1 - discount), returns)
     return returns.to(torch.get_default_dtype())
+
+
+def extreme_rewards(rewards: Tensor, terminated: Tensor) -> tuple[Tensor, Tensor]:
+    """The lowest and highest reward of steps that go on and of steps that terminate, and which are the latter."""
+    # Where no step is of a kind, the others stand in. Nothing here is read back from a device.
+    kinds = torch.stack([~terminated, terminated])
+    present = kinds.any(dim=1)
+    among = kinds | ~present[:, None]
+    extremes = [rewards.where(among, math.inf).amin(dim=1), rewards.where(among, -math.inf).amax(dim=1)]
+    return torch.cat(extremes), torch.stack([~present[0], present[1]]).repeat(2)
+
+
+def value_limits(rewards: Tensor, ends: Tensor, discount: Any) -> Tensor:
+    """No discounted return lies outside these, if its rewards stay within `extreme_rewards`. [..., 4] -> [..., 2].
+
+    A return is a weighted mean of r / (1 - discount) over the steps that go on, and of the reward that ends it.
+    """
+    values = torch.where(ends, rewards, rewards / (1 - discount + 1e-12))
+    return torch.stack([values.amin(dim=-1), values.amax(dim=-1)], dim=-1)

@@ -14,7 +14,7 @@ from offline_rl._config.settings import Settings
 from offline_rl._random import Random
 from offline_rl._replay.augmentation import shifted
 from offline_rl._replay.columns import Columns
-from offline_rl._replay.returns import returns_to_go
+from offline_rl._replay.returns import extreme_rewards, returns_to_go, value_limits
 from offline_rl._replay.units import Scalers, reward_scale_of
 
 # Up to this many numbers, a column is scaled once instead of in every batch.
@@ -34,12 +34,15 @@ class BatchOptions:
     longest_n_step: int = 1
     random_shift: int = 0
     spec: BatchSpec = dataclasses.field(default_factory=BatchSpec)
+    bounded_targets: bool = False
 
     @classmethod
-    def of(cls, settings: Settings, dataset: Manifest, spec: BatchSpec) -> "BatchOptions":
+    def of(cls, settings: Settings, dataset: Manifest, spec: BatchSpec, online: bool = False) -> "BatchOptions":
         shift, n_step = getattr(settings, "reward_shift", 0), getattr(settings, "n_step", 1)
         scale = reward_scale_of(settings, dataset)
-        return cls(settings.discount, scale, shift, n_step, n_step, settings.random_shift, spec)
+        # New experience may earn what the log never did.
+        bounded = getattr(settings, "bounded_targets", False) and not online
+        return cls(settings.discount, scale, shift, n_step, n_step, settings.random_shift, spec, bounded)
 
     def scaled(self, rewards: Tensor) -> Tensor:
         return rewards.to(torch.get_default_dtype()) * self.reward_scale + self.reward_shift
@@ -53,7 +56,7 @@ class Transitions:
     ) -> None:
         """`allowed` None is every row."""
         self.columns, self.scalers, self.options, self.allowed = columns, scalers, options, allowed
-        self._prepared: dict[Any, Tensor] = {}
+        self._prepared: dict[Any, Any] = {}
 
     def with_options(self, options: BatchOptions) -> "Transitions":
         """The same data, not copied, for a run with other settings."""
@@ -115,6 +118,8 @@ class Transitions:
         terminated = columns.take(columns.terminated, last)
         scalars = {"next.reward": reward, "next.terminated": terminated, "next.discount": ~terminated * discount}
         found = {"next.observation": self._observations(last, True, moves)}
+        if options.bounded_targets:
+            found["next.value_limits"] = self._value_limits().expand(*rows.shape, 2)
         if {"done", "next_action"} & set(options.spec.fields):
             done = last == columns.last_rows(last)
             if "done" in options.spec.fields:
@@ -123,6 +128,13 @@ class Transitions:
             if "next_action" in options.spec.fields:
                 found["next.action"], scalars["next.has_action"] = self._actions(last + ~done), ~done
         return found | {name: values[..., None] for name, values in scalars.items()}
+
+    def _value_limits(self) -> Tensor:
+        """[1, 2], or [members, 1, 2] where a population's options differ."""
+        if "extreme_rewards" not in self._prepared:
+            self._prepared["extreme_rewards"] = extreme_rewards(self.columns.reward, self.columns.terminated)
+        rewards, ends = self._prepared["extreme_rewards"]
+        return value_limits(self.options.scaled(rewards), ends, self.options.discount)[..., None, :]
 
     def _goal_rows(self, rows: Tensor, goals: Goals, random: Random) -> Tensor:
         size, last = rows.shape[-1], self.columns.last_rows(rows)

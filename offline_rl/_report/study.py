@@ -16,6 +16,7 @@ from offline_rl._config.messages import warn
 from offline_rl._report.methods import Method, differing, methods_of
 from offline_rl._report.printing import some
 from offline_rl._report.result import RETURN, Choice, Result
+from offline_rl._runs.collapse import collapse_of
 from offline_rl._runs.discovery import find_runs
 
 
@@ -116,6 +117,9 @@ class Study:
             yield f"Seeds are missing from {len(gaps)} of {len(self.cells)} scores: {'; '.join(named)}" + (
                 "; and more." if len(gaps) > 2 else "."
             )
+        if collapsed := {r.run.path.name: found for r in self.results if (found := collapse_of(r.run))}:
+            name, text = next(iter(collapsed.items()))
+            yield f"Runs that have collapsed, and still count: {some(list(collapsed))}. In {name}, {text}"
         if self.unreadable:
             yield f"Runs that cannot be read are left out: {some(self.unreadable)}."
         if len({task.dataset.dataset_id for task in self.tasks}) < len(self.tasks):

@@ -33,6 +33,8 @@ CODE_NAME = "code"
 RECORD_NAME = "run.json"
 _RESTORE = "Restore it from a copy."
 START_NAME = "start.safetensors"
+DIVERGED = "Training diverged"
+"""How the reason for that failure begins."""
 
 
 class Parent(Record):
@@ -60,6 +62,8 @@ class RunRecord(Record):
     """Those that decide what it learns. Format 1 has them only in its checkpoints."""
     unused: tuple[str, ...] = ()
     """The settings that do nothing in this run."""
+    automatic: tuple[str, ...] = ()
+    """The settings that the preset `auto` chose for its dataset."""
     data_return: DataReturn | None = None
     extensions: tuple[dict[str, int], ...] = ()
 
@@ -86,7 +90,13 @@ class Run:
 
     @classmethod
     def create(
-        cls, path: Path, settings: Settings, dataset: Manifest, parent: Parent | None = None, start: bytes = b""
+        cls,
+        path: Path,
+        settings: Settings,
+        dataset: Manifest,
+        parent: Parent | None = None,
+        start: bytes = b"",
+        automatic: tuple[str, ...] = (),
     ) -> "Run":
         """`start` is the parent's checkpoint."""
         require_unused(path)
@@ -102,6 +112,7 @@ class Run:
             code=entry.code,
             settings=saved_settings.decisive(settings),
             unused=tuple(sorted(settings.unused(is_discrete(dataset.actions), online))),
+            automatic=automatic,
         )
         if entry.code:
             record_consent(entry.code)

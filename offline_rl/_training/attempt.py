@@ -152,7 +152,8 @@ class Attempt:
 
 
 def _data_and_hardware(run: Run) -> str:
-    keys = "validation_fraction", "frame_stack", "normalize_observations", "device", "threads", "precision"
+    keys = ["validation_fraction", "best_fraction", "frame_stack", "normalize_observations"]
+    keys += ["device", "threads", "precision"]
     dataset = run.record.dataset
     return repr([dataset.dataset_id, dataset.fingerprint, *(getattr(run.settings, key, None) for key in keys)])
 

@@ -16,7 +16,7 @@ FEWEST_CPU_MEMBERS = 3
 # this, the arithmetic costs more than that, and all the members' together no longer fit in cache.
 MOST_CPU_VALUES = 2**17 - 1
 _OWN = {"seed", "n_step", "eval_episodes", "eval_seed", "keep_checkpoints", "tensorboard"}
-_SHARED_NUMBERS = {"validation_fraction", "checkpoint_seconds"}
+_SHARED_NUMBERS = {"validation_fraction", "best_fraction", "checkpoint_seconds"}
 
 
 def shape_key(settings: Settings) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from offline_rl._auto.preset import resolve_on_data
 from offline_rl._config.messages import warn_once_each
-from offline_rl._config.resolve import resolve
 from offline_rl._runs.folder import Run
 from offline_rl._training import jobs
 from offline_rl._training.stopping import Stopped
@@ -41,8 +41,8 @@ def train(
     algorithm: str | type, overrides: Mapping[str, Any], presets: Sequence[str], config: Path | None, out: Path | None
 ) -> TrainedRun:
     with _as_a_command():
-        settings = resolve(algorithm, _as_text(overrides), presets=presets, config=config, given="in the call")
-        jobs.train(run := jobs.create_run(settings, out))
+        settings, automatic = resolve_on_data(algorithm, _as_text(overrides), presets, config, given="in the call")
+        jobs.train(run := jobs.create_run(settings, out, automatic))
     return TrainedRun(run.path.absolute())
 
 

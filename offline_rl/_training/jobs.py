@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from offline_rl._auto.advice import warn_of_recipe
 from offline_rl._config.errors import OfflineRLError, explained, first_line
 from offline_rl._config.messages import copied_to, note, warn
 from offline_rl._config.registry import Entry
@@ -19,14 +20,15 @@ from offline_rl._training.requirements import manifest_of, require_device, requi
 from offline_rl._training.stopping import Stopped, stop_requests
 
 
-def create_run(settings: Settings, out: Path | None) -> Run:
+def create_run(settings: Settings, out: Path | None, automatic: tuple[str, ...] = ()) -> Run:
     require_not_importing()
     if out:
         require_unused(out)
     require_device(settings)
     dataset = manifest_of(settings)
     require_trainable(settings, dataset)
-    return Run.create(out or new_run_path(settings), settings, dataset)
+    warn_of_recipe(settings, dataset, automatic)
+    return Run.create(out or new_run_path(settings), settings, dataset, automatic=automatic)
 
 
 def resume(runs: Sequence[Run], overrides: Mapping[str, Any], algorithm: Entry | None = None) -> None:

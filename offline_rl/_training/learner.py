@@ -14,7 +14,7 @@ from offline_rl._data.store import Store
 from offline_rl._random import Random, Stream
 from offline_rl._replay.columns import Columns
 from offline_rl._replay.experience import Experience
-from offline_rl._replay.holdout import split_rows
+from offline_rl._replay.holdout import best_mask, held_out_mask, rows_of
 from offline_rl._replay.sampling import Pool, PrioritisedSampler, UniformSampler
 from offline_rl._replay.transitions import MOST_VALUES_AHEAD, BatchOptions, Transitions
 from offline_rl._replay.units import Scalers
@@ -34,10 +34,10 @@ class TrainingData:
     """A store as runs train on it. Runs that hold out the same episodes and scale alike share one."""
 
     def __init__(self, store: Store, settings: Settings) -> None:
-        columns, allowed = Columns.of(store), None
-        self.held_out: Tensor | None = None
-        if count := held_out_episodes(settings, store.manifest):
-            allowed, self.held_out = split_rows(store, count)
+        columns, held = Columns.of(store), held_out_mask(store, held_out_episodes(settings, store.manifest))
+        trained_on = best_mask(store, ~held, getattr(settings, "best_fraction", 1))
+        allowed = None if trained_on.all() else torch.from_numpy(rows_of(store, trained_on))
+        self.held_out = torch.from_numpy(rows_of(store, held)) if held.any() else None
         scalers = Scalers.fitted(
             store.manifest, columns, allowed, settings.frame_stack, settings.normalize_observations
         )
@@ -56,7 +56,7 @@ class Learner:
         self.algorithm = moved(build_algorithm(entry.algorithm, settings, scalers.spaces), device)
         on_device = scalers if device.type == "cpu" else scalers.on(device)
         self.policy = PolicyModule(self.algorithm.actor, on_device.observations, on_device.actions)
-        self.options = BatchOptions.of(settings, dataset, self.algorithm.needs)
+        self.options = BatchOptions.of(settings, dataset, self.algorithm.needs, run.is_online)
         self.data = data.transitions.with_options(self.options) if data else None
         self.held_out = data.held_out if data else None
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import copied_to, progress
+from offline_rl._config.messages import copied_to, progress, warn
 from offline_rl._training import checkpoints
 from offline_rl._training.learner import Learner
 from offline_rl._training.monitor import Monitor
@@ -19,6 +19,8 @@ from offline_rl._training.stopping import Stopped, StopRequest
 FINITE_CHECK_EVERY = 100
 # How many snapshots a GPU may run ahead of the evaluations and checkpoints.
 MOST_PENDING = 8
+# After this many seconds of updates, a run says so if the rest will take longer than LONG_SECONDS.
+TIMED_SECONDS, LONG_SECONDS = 20, 3600
 
 
 class Loop:
@@ -46,16 +48,32 @@ class Loop:
             try:
                 with progress("training", steps, "updates", start=trainer.step) as report:
                     self._observe(save=False)  # A stop can fall between an update and the end of its evaluation.
+                    timed_from: tuple[float, int] | None = time.monotonic(), trainer.step
                     while trainer.step < steps and len(self.failures) < len(self.monitors):
                         self.stop.check()
                         self.advance()
                         report(trainer.step)
+                        if timed_from and (seconds := time.monotonic() - timed_from[0]) >= TIMED_SECONDS:
+                            self._tell_if_long(seconds / (trainer.step - timed_from[1]))
+                            timed_from = None
                 self._wait(0)
             except Stopped:
                 self._wait(0)
                 self._observe(save=True)
                 self._wait(0)
                 raise
+
+    def _tell_if_long(self, seconds_an_update: float) -> None:
+        if (seconds := (self.settings.steps - self.trainer.step) * seconds_an_update) < LONG_SECONDS:
+            return
+        run = self.monitors[0].run
+        short_way = "--preset quick" if self.settings.from_scratch else "--preset auto"
+        if run.record.parent or run.record.automatic:
+            short_way = "a lower --steps"
+        warn(
+            f"At this speed {self.settings.steps:,} updates take about {seconds / 3600:,.1f} more hours on this "
+            f"machine. For a result in minutes, start a run with {short_way}. Ctrl-C saves this one for `resume`."
+        )
 
     def advance(self) -> None:
         """One update, or on a GPU one graph of them, and whatever falls due after it."""

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from offline_rl._batch import as_tensordict
 from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import amount, note
+from offline_rl._config.messages import amount, note, warn
 from offline_rl._config.settings import Settings
 from offline_rl._envs.agents import evaluation_mode, stacked
 from offline_rl._envs.evaluation import Evaluator
 from offline_rl._random import Stream
-from offline_rl._runs.folder import Run
+from offline_rl._runs.collapse import collapse_of
+from offline_rl._runs.folder import DIVERGED, Run
 from offline_rl._runs.rows import Row
 from offline_rl._training import checkpoints
 from offline_rl._training.learner import Learner
@@ -42,7 +43,7 @@ class Monitor:
         self.evaluator: Evaluator | None = None
         self.label = ""
         """Tells its messages from those of the other runs in this process."""
-        self.finished = False
+        self.finished = self._collapsed = False
         self._saved_step = self._timed_step = learner.step
         self._timed_at = time.monotonic()
         self._started_at = time.monotonic() - self.progress.seconds
@@ -76,6 +77,10 @@ class Monitor:
                 learner.updater.means.clear()
         self.run.metrics.append(row | scores)
         self.progress.last_row_step = step
+        is_due = step % self.settings.eval_every == 0 or step == self.settings.steps
+        if is_due and not self._collapsed and (collapse := collapse_of(self.run)):
+            self._collapsed = True
+            warn(f"{self.run.path} has collapsed: {collapse}")
 
         seconds = time.monotonic() - self._started_at
         self.run.timing.append({"step": step, "seconds": round(seconds, 3), "updates_per_second": round(rate, 3)})
@@ -147,7 +152,7 @@ class Monitor:
             names += [name for name, tensor in updater.state().items() if not tensor.isfinite().all()]
         if names:
             raise OfflineRLError(
-                f"Training diverged: {names[0]} is not finite by update {self.learner.step:,}. The last good "
+                f"{DIVERGED}: {names[0]} is not finite by update {self.learner.step:,}. The last good "
                 f"checkpoint, {self.run.checkpoint_path(self._saved_step)}, is kept. Try lower learning rates or "
                 "reward_scale."
             )

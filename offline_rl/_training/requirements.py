@@ -78,6 +78,8 @@ def require_trainable(settings: Settings, dataset: Manifest) -> None:
         raise OfflineRLError(
             f"{name} has no rewards, which {settings.algorithm} learns from. Train bc, or import it with --reward."
         )
+    if getattr(settings, "best_fraction", 1) < 1 and not dataset.has_rewards:
+        raise OfflineRLError(f"{name} has no rewards, so no episode is better than another. Set best_fraction=1.")
     if settings.random_shift and not any(field.kind == "image" for field in dataset.observations):
         raise OfflineRLError(f"random_shift moves images, and {name} has none. Set random_shift=0.")
     if getattr(settings, "sampler", "uniform") != "uniform" and not hasattr(algorithm, "td_target"):

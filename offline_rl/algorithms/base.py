@@ -204,4 +204,6 @@ class CriticAlgorithm(Algorithm):
 def backup(batch: Batch, next_value: Tensor) -> Tensor:
     """reward + discount * next_value, over one step or several, and with no value after a termination. [B]."""
     following = batch["next"]
+    if (limits := following.get("value_limits", None)) is not None:
+        next_value = next_value.maximum(limits[..., 0]).minimum(limits[..., 1])
     return following["reward"].squeeze(-1).addcmul(following["discount"].squeeze(-1), next_value)

@@ -15,7 +15,7 @@ from offline_rl._batch import Batch
 from offline_rl._config.settings import Auto, CriticSettings, OfflineSettings
 from offline_rl._config.values import AnyCase, Count, NonNegative, Nullable, Positive, Whole
 from offline_rl._random import Random
-from offline_rl.algorithms.base import CriticAlgorithm, Losses, Metrics, backup
+from offline_rl.algorithms.base import CriticAlgorithm, Losses, Metrics, action_errors, backup
 from offline_rl.algorithms.discrete_cql import DiscreteCQL
 from offline_rl.algorithms.entropy import EntropySettings, soft_actor_losses
 from offline_rl.nets import Critics, Spaces, SquashedGaussianActor, frozen
@@ -53,6 +53,8 @@ class CQLSettings(CriticSettings, EntropySettings, OfflineSettings):
     """Subtract the entropy term from the TD target, as SAC does."""
     max_backup: bool = False
     """Back up the best of `proposals` policy actions instead of one."""
+    cloning_weight: Annotated[Positive | None, Nullable] = None
+    """Weight, in units of Q, of the mean squared distance to the logged action in the actor's loss; `null` is none."""
     warm_start_steps: Count = 0
     """Updates at the start in which the actor clones the logged actions."""
 
@@ -60,7 +62,7 @@ class CQLSettings(CriticSettings, EntropySettings, OfflineSettings):
         found = super().unused(discrete, online)
         if discrete:
             found |= {"actor_layers", "actor_layer_norm", "actor_learning_rate", "initial_entropy_weight"}
-            found |= {"proposals", "penalty", "penalty_fraction"}
+            found |= {"proposals", "penalty", "penalty_fraction", "cloning_weight"}
         return found | ({"penalty_draws"} if discrete or self.penalty == "exact" else set())
 
 
@@ -165,6 +167,8 @@ class CQL(CriticAlgorithm):
         if self.settings.warm_start_steps:
             cloning = self.updates < self.settings.warm_start_steps
             objective = torch.where(cloning, squashed_log_density(mean, log_std, batch["action"]), objective)
+        if self.settings.cloning_weight is not None:
+            objective = objective - self.settings.cloning_weight * action_errors(mean.tanh(), batch["action"])
         return soft_actor_losses(objective, log_density, self.log_entropy_weight, self.spaces.action_size)
 
     def next_value(self, batch: Batch, noise: Noise, next_policy: tuple[Tensor, Tensor] | None = None) -> Tensor:

@@ -23,6 +23,8 @@ class IQLSettings(CriticSettings, ActorSettings, OfflineSettings):
     """Expectile of Q that the value network fits; 0.5 is the mean."""
     inverse_temperature: NonNegative = 3
     """Factor on the advantage in the actor's weights, per unit of Q; 0 clones the data."""
+    normalize_advantages: bool = False
+    """Divide advantages by their standard deviation in the batch, which frees `inverse_temperature` of Q's units."""
     max_weight: Positive = 100
     """Upper limit on the actor's weights."""
     actor_dropout: Annotated[float, Field(ge=0, lt=1)] = 0
@@ -59,6 +61,8 @@ class IQL(CriticAlgorithm):
 
     def advantage_weight(self, advantage: Tensor) -> Tensor:
         """How much the actor imitates each logged action. [B] -> [B]."""
+        if self.settings.normalize_advantages:
+            advantage = advantage / advantage.std(correction=0).clamp(min=1e-8)
         return (self.settings.inverse_temperature * advantage).exp().clamp(max=self.settings.max_weight)
 
     def losses(self, batch: Batch, noise: list[Tensor]) -> Losses:

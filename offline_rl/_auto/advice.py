@@ -1,0 +1,77 @@
+"""What to tell a user of a dataset, and of settings that do not suit it."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from offline_rl._auto.survey import survey_of
+from offline_rl._config.manifest import Manifest
+from offline_rl._config.messages import warn
+from offline_rl._config.registry import entry_of
+from offline_rl._config.resolve import preset_values, resolve
+from offline_rl._config.settings import Settings
+from offline_rl._data.fetch import fetch
+from offline_rl._data.store import Store
+
+# Each preset, with the official IDs and the environments that it was published for. Dense mazes are not among them.
+_FAMILIES = {
+    "maze": ("a maze with sparse rewards", r"(?!.*dense)(D4RL/(ant|point)maze/|(Ant|Point)Maze_)"),
+    "adroit": ("Adroit or kitchen data", r"D4RL/(door|hammer|pen|relocate|kitchen)/|AdroitHand|FrankaKitchen"),
+    "atari": ("Atari data", r"atari/|ALE/"),
+}
+FAILING_INVERSE_TEMPERATURE = 3
+
+
+def warn_of_recipe(settings: Settings, dataset: Manifest, automatic: Sequence[str]) -> None:
+    if automatic or settings.from_scratch:
+        return
+    names = [dataset.dataset_id, (dataset.scoring_environment or {}).get("id") or ""]
+    for preset, (kind, pattern) in _FAMILIES.items():
+        if any(re.match(pattern, name, re.IGNORECASE) for name in names) and _ignores(settings, preset):
+            warn(
+                f"{dataset.dataset_id} is {kind}, for which {settings.algorithm} has a published recipe other than its "
+                f"locomotion defaults. Add --preset {preset} to use it, or --preset auto."
+            )
+            return
+    is_iql = "iql" in entry_of(settings).sections and not getattr(settings, "normalize_advantages", True)
+    if (
+        is_iql
+        and (beta := getattr(settings, "inverse_temperature", 0)) >= FAILING_INVERSE_TEMPERATURE
+        and survey_of(fetch(dataset.dataset_id)).is_narrow
+    ):
+        warn(
+            f"{dataset.dataset_id} looks like the work of one policy. On such data IQL with inverse_temperature="
+            f"{beta:g} is known to fail at times: it follows the critics' errors. --preset auto is made to avoid that."
+        )
+
+
+def _ignores(settings: Settings, preset: str) -> bool:
+    """Whether the preset would change this algorithm's defaults, and the run has none of those changes."""
+    entry = entry_of(settings)
+    if not (keys := preset_values(entry, preset)):
+        return False
+    published, defaults = dict(resolve(entry, presets=[preset])), dict(resolve(entry))
+    changes = [key for key in keys if published[key] != defaults[key]]
+    return bool(changes) and all(getattr(settings, key) != published[key] for key in changes)
+
+
+def variety_facts(store: Store) -> dict[str, Any] | None:
+    """Whether RL has the room to beat cloning. None if the data has no rewards."""
+    if not store.manifest.has_rewards:
+        return None
+    survey = survey_of(store)
+    actions = f"Given the observation, actions vary {survey.action_variety:.0%} as much as random ones would"
+    returns = f"returns vary by {survey.return_spread:.0%} of their size"
+    if survey.return_spread == 0 and survey.usual_reward_share == 1:
+        enough, verdict = False, "too little. Every episode earns the same, so no action is known to beat another."
+    elif survey.is_deterministic:
+        enough, verdict = (
+            False,
+            f"too little. {actions}, so the log hardly shows what others do. Expect to match cloning.",
+        )
+    elif survey.is_narrow:
+        enough, verdict = False, f"little. {actions}, but {returns}, as with one policy. Expect little gain on cloning."
+    else:
+        enough, verdict = True, f"enough for RL to beat cloning. {actions}, and {returns}."
+    measures = {name: getattr(survey, name) for name in ("action_variety", "predictability", "return_spread")}
+    return measures | {"enough": enough, "verdict": verdict}

@@ -1,0 +1,156 @@
+"""What a dataset is like, as far as that decides how to train on it. It reads a sample, and needs no torch."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from offline_rl._config.actions import choices_of, is_discrete
+from offline_rl._config.spaces import SpaceField, numeric
+from offline_rl._data.store import STEPS, Store, column_names
+
+ROWS, FEATURES, MOST_INPUTS, MOST_IMAGE_ROWS = 6000, 128, 256, 1000
+MOST_REWARDS = 2**22
+MOST_CODES = 64
+# Actions count as random below this predictability, and above this variety.
+RANDOM_PREDICTABILITY, RANDOM_VARIETY = 0.1, 0.5
+LEAST_VARIETY = 0.05
+LEAST_RETURN_SPREAD = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    transitions: int
+    episodes: int
+    inputs: int
+    """How many numbers an observation and an action hold together."""
+    action_size: int
+    discrete: bool
+    has_images: bool
+    predictability: float
+    """The share of the actions' variance that follows from the observation."""
+    action_variety: float
+    """The standard deviation of the rest, over that of uniformly random actions."""
+    return_spread: float
+    """The standard deviation of the episodes' returns, over their mean size."""
+    length: float
+    """That of the episode in which the median step lies."""
+    terminated_share: float
+    usual_reward_share: float
+    """The share of steps that earn the commonest reward."""
+    rewards: np.ndarray = dataclasses.field(repr=False)
+    """Of the first episodes, with their `lengths`."""
+    lengths: np.ndarray = dataclasses.field(repr=False)
+
+    @property
+    def is_random(self) -> bool:
+        return self.predictability < RANDOM_PREDICTABILITY and self.action_variety > RANDOM_VARIETY
+
+    @property
+    def is_deterministic(self) -> bool:
+        return self.action_variety < LEAST_VARIETY
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it looks like the work of one policy."""
+        return not self.is_random and self.return_spread < LEAST_RETURN_SPREAD
+
+    def value_size(self, discount: float) -> float:
+        """The root mean square of the discounted returns to go."""
+        ends = self.lengths.cumsum()
+        remaining, values = ends.repeat(self.lengths) - 1 - np.arange(ends[-1]), self.rewards.astype(float)
+        for reach in (2**power for power in range(math.ceil(math.log2(self.lengths.max())))):
+            values[:-reach] += discount**reach * values[reach:] * (remaining[:-reach] >= reach)
+        return float(np.sqrt(np.mean(values**2)))
+
+
+_surveys: dict[str, Survey] = {}
+
+
+def survey_of(store: Store) -> Survey:
+    if store.manifest.fingerprint not in _surveys:
+        _surveys.clear()
+        _surveys[store.manifest.fingerprint] = _measured(store)
+    return _surveys[store.manifest.fingerprint]
+
+
+def _measured(store: Store) -> Survey:
+    dataset, random = store.manifest, np.random.default_rng(0)
+    fields = numeric(dataset.observations)
+    has_images = any(field.kind == "image" for field in fields)
+    count = MOST_IMAGE_ROWS if has_images else ROWS
+    lengths, returns, terminated = (store.array(f"episodes/{name}") for name in ("length", "return", "terminated"))
+
+    rows = random.choice(dataset.transitions, min(count, dataset.transitions), replace=False)
+    actions, uniform_variance = _actions(store, rows)
+    left, total = _unexplained(_observations(store, fields, rows), actions, random)
+
+    ordered = np.sort(lengths)
+    first_lengths = np.diff(np.unique(np.append(0, lengths.cumsum()).clip(max=MOST_REWARDS)))
+    rewards = store.read(f"{STEPS}/next/reward", slice(int(first_lengths.sum()))).ravel()
+    return Survey(
+        transitions=dataset.transitions,
+        episodes=dataset.episodes,
+        inputs=sum(field.flat_size for field in (*fields, *dataset.actions)),
+        action_size=sum(field.flat_size for field in dataset.actions),
+        discrete=is_discrete(dataset.actions),
+        has_images=has_images,
+        predictability=1 - left / total if total else 1,
+        action_variety=math.sqrt(left / uniform_variance) if uniform_variance else 0,
+        return_spread=float(returns.std() / (np.abs(returns).mean() or 1)),
+        length=float(ordered[ordered.cumsum().searchsorted(ordered.sum() / 2)]),
+        terminated_share=float(terminated.mean()),
+        usual_reward_share=float(np.unique(rewards, return_counts=True)[1].max() / len(rewards)),
+        rewards=rewards,
+        lengths=first_lengths,
+    )
+
+
+def _one_hot(values: np.ndarray, choices: range) -> np.ndarray:
+    """Past MOST_CODES choices, several share a column."""
+    return np.eye(min(len(choices), MOST_CODES))[(values - choices.start) % MOST_CODES]
+
+
+def _observations(store: Store, fields: Sequence[SpaceField], rows: np.ndarray) -> np.ndarray:
+    parts = [np.zeros((len(rows), 1))]
+    for field, name in zip(fields, column_names(f"{STEPS}/observation", fields), strict=True):
+        stride = math.ceil(field.size / MOST_INPUTS)
+        values = store.array(name).reshape(-1, field.size)[:, ::stride][rows]
+        parts += list(map(_one_hot, values.T, field.categories[::stride])) or [values.astype(float)]
+    joined = np.hstack(parts)
+    return joined[:, :: math.ceil(joined.shape[1] / (2 * MOST_INPUTS))]
+
+
+def _actions(store: Store, rows: np.ndarray) -> tuple[np.ndarray, float]:
+    """In half-ranges or one-hot, with the variance that uniformly random actions would have in all."""
+    parts, variance = [np.zeros((len(rows), 1))], 0.0
+    fields = [field for field in store.manifest.actions if field.kind not in ("text", "image")]
+    for field, name in zip(fields, column_names(f"{STEPS}/action", fields), strict=True):
+        values = store.array(name).reshape(-1, field.size)[rows, :MOST_INPUTS]
+        if choices_of(field):
+            codes = list(map(_one_hot, values.T, choices_of(field)))
+            parts, variance = parts + codes, variance + sum(1 - 1 / code.shape[1] for code in codes)
+            continue
+        low, high = (np.array(side[:MOST_INPUTS], dtype=float) for side in (field.low, field.high))
+        low, high = np.where(np.isnan(low), values.min(0), low), np.where(np.isnan(high), values.max(0), high)
+        parts.append(2 * (values.clip(low, high) - low) / np.where(high > low, high - low, 1))
+        variance += (high > low).sum() / 3
+    return np.hstack(parts), variance
+
+
+def _unexplained(inputs: np.ndarray, targets: np.ndarray, random: np.random.Generator) -> tuple[float, float]:
+    """The targets' variance that a ridge regression on random features leaves, and all of it.
+
+    Each row is predicted from the others, so that few rows do not pass for predictable ones.
+    """
+    targets = targets - targets.mean(axis=0)
+    total = float(np.sum(targets**2)) / len(targets)
+    inputs = ((inputs - inputs.mean(axis=0)) / (inputs.std(axis=0) + 1e-12)).clip(-10, 10)
+    size = min(FEATURES, len(inputs) // 10)
+    hidden = inputs @ random.normal(size=(inputs.shape[1], size)) / math.sqrt(inputs.shape[1])
+    features = np.hstack([inputs, np.maximum(hidden + random.normal(size=size), 0), np.ones((len(inputs), 1))])
+    solved = np.linalg.solve(features.T @ features + 1e-2 * np.eye(features.shape[1]), features.T)
+    leverage = np.einsum("ij,ji->i", features, solved)
+    errors = (targets - features @ (solved @ targets)) / np.maximum(1 - leverage, 1e-6)[:, None]
+    return min(float(np.sum(errors**2)) / len(targets), total), total

@@ -1,0 +1,1 @@
+"""Searching over algorithms and settings, for `offline-rl tune`."""

@@ -1,0 +1,62 @@
+"""A search's file, `tune.json`: what was asked for, and every trial. The runs beside it hold the rest."""
+
+from pathlib import Path
+from typing import Any
+
+from offline_rl._config.errors import OfflineRLError, first_line, too_new
+from offline_rl._config.files import read_json, write_json
+from offline_rl._config.manifest import Record
+from offline_rl._runs.folder import is_unused
+
+FORMAT_VERSION = 1
+FILE_NAME = "tune.json"
+LOCK_NAME = ".lock"
+_FIX = "Restore it from a copy, or choose another --out."
+
+
+class Trial(Record):
+    parameters: dict[str, Any]
+    scored: bool = False
+    score: float | None = None
+    """Of its short run; None if that diverged."""
+
+
+class Journal(Record):
+    format_version: int = FORMAT_VERSION
+    question: dict[str, Any]
+    """All that must stay the same when the search goes on."""
+    trials: list[Trial]
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / FILE_NAME, self.model_dump())
+
+
+def require_usable(folder: Path) -> None:
+    if not ((folder / FILE_NAME).is_file() or is_unused(folder)):
+        raise OfflineRLError(f"{folder} exists, and holds no search. Choose another --out.")
+
+
+def open_journal(folder: Path, question: dict[str, Any]) -> Journal:
+    if not (path := folder / FILE_NAME).exists():
+        (journal := Journal(question=question, trials=[])).save(folder)
+        return journal
+    content = read_json(path, _FIX)
+    if isinstance(version := content.get("format_version"), int) and version > FORMAT_VERSION:
+        raise too_new(path, version, FORMAT_VERSION)
+    try:
+        journal = Journal.model_validate(content)
+    except ValueError as error:
+        raise OfflineRLError(f"{path} is damaged ({first_line(error)}). {_FIX}") from None
+    if changed := [key for key in question if not _agrees(question[key], journal.question.get(key))]:
+        raise OfflineRLError(
+            f"{folder} holds a search with other {changed[0]}. Repeat the command that began it, with more --trials "
+            "if you wish, or choose another --out."
+        )
+    return journal
+
+
+def _agrees(asked: Any, recorded: Any) -> bool:
+    """A setting that a later release added is not in the record, and is no change."""
+    if isinstance(asked, dict) and isinstance(recorded, dict):
+        return all(key in asked and _agrees(asked[key], value) for key, value in recorded.items())
+    return asked == recorded
