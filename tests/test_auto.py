@@ -77,7 +77,9 @@ def test_choices_and_info_follow_the_data(cli, log, expected, variety):
 
 
 def test_choices_depend_neither_on_the_name_nor_on_the_rewards_unit(cli):
-    plain, scaled = (chosen(cli, "cql", write_log(name, scale=n)) for name, n in (("a/hopper-v0", 1), ("b/x-v0", 1000)))
+    plain, scaled = (
+        chosen(cli, "cql", write_log(name, scale=n)) for name, n in (("lab/hopper-v0", 1), ("other/x-v0", 1000))
+    )
     assert scaled.pop("reward_scale") == pytest.approx(plain.pop("reward_scale") / 1000)
     assert scaled | {"dataset": None} == plain | {"dataset": None}
 
@@ -102,7 +104,7 @@ def test_later_layers_win_and_mistakes_are_named_before_any_fetch(cli):
 
 
 def test_it_is_one_method_across_datasets_in_a_sweep_and_in_a_study(cli):
-    names = [write_log("a/mixed-v0"), write_log("a/random-v0", noise=None)]
+    names = [write_log("lab/mixed-v0"), write_log("lab/random-v0", noise=None)]
     study = {
         "datasets": names,
         "presets": ["auto"],

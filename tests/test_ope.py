@@ -188,6 +188,8 @@ def weighted(value, size):
         ({"simulated": simulated(4)}, {}, "cannot tell", "within the error"),
         ({}, {"simulated": simulated(-16)}, "cannot tell", "within the error of 21.0"),
         ({"simulated": simulated(20, -30)}, {}, "cannot tell", "does not cover"),
+        ({"simulated": simulated(20, 10, leaving=0.05)}, {}, "better", "pessimistic count"),
+        ({"simulated": simulated(20, 10, leaving=0.05)}, {"action_variety": 0.1}, "cannot tell", "does not cover"),
         ({}, {"model_passes": False}, "cannot tell", "fails its check"),
         ({}, {"episodes": 9}, "cannot tell", "too few episodes"),
         ({"unsupported_share": 0.2}, {}, "cannot tell", "hardly tried"),
@@ -201,7 +203,7 @@ def weighted(value, size):
 )
 def test_verdict_needs_an_estimator_that_passes_its_check_and_none_that_objects(evidence, of_logger, verdict, reason):
     facts = {"real": Interval.around(100, 2), "discounted": 50, "episodes": 99, "horizon": 9, "prediction_error": 0.1}
-    facts |= {"simulated": simulated(0), "model_passes": True, "why_no_model": None}
+    facts |= {"simulated": simulated(0), "model_passes": True, "why_no_model": None, "action_variety": 0.5}
     logger = Logger(**facts | {"fitted_q": Interval.around(50, 2), "fitted_q_passes": True} | of_logger)
     given = verdicts.Evidence(simulated(20), None, None, 0)._replace(**evidence)
     found = verdicts.verdict(given, logger)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from offline_rl._auto.survey import survey_of
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.messages import amount
 from offline_rl._ope import verdicts
@@ -51,6 +52,7 @@ class Estimator:
             discounted=float(discounted.mean()),
             episodes=len(returns),
             horizon=log.horizon,
+            action_variety=survey_of(log.store).action_variety,
             simulated=simulated,
             model_passes=bool(simulated and _recovers(simulated.expected.value, returns)),
             prediction_error=self.model.prediction_error if self.model else None,

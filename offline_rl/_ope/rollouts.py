@@ -113,7 +113,7 @@ class Simulator:
         every = model.predict(inputs, model.states.level_of(before))
         found = _of_members(every, members)
         # A step that is easy to predict here gets less of the error than the logged one had.
-        change = found.change + NOISE * error * (found.log_std - log_std).clamp(max=0.5).exp()
+        change = found.change + error * (found.log_std - log_std).clamp(max=0.5).exp()
         below = found.level_logits.softmax(dim=-1).cumsum(dim=-1) < level_draw[..., None]
         level = below.sum(dim=-1).minimum(model.states.levels.isfinite().sum(dim=-1) - 1)
         after, excess = model.states.moved(before, change, level)
@@ -124,9 +124,6 @@ class Simulator:
     def _outcome(self, inputs: Tensor, members: Tensor) -> list[Tensor]:
         rows = torch.arange(len(members), device=members.device)
         return [one[members, rows] for one in self.model.outcome(inputs)]
-
-
-NOISE = 1
 
 
 def _of_members(prediction: Prediction, members: Tensor) -> Prediction:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from offline_rl._ope.behaviour import Behaviour
 from offline_rl._ope.dynamics import MEMBERS, MOST_CHECKED_ROWS, Dynamics, fitted_dynamics
@@ -17,7 +18,7 @@ STANDARD_ERRORS = 2
 TAIL_SHARE = 0.1
 # This share of logged episodes may pass for leaving the log, by chance.
 FALSE_ALARMS = 0.05
-MOST_EXCESS = 0.05
+MOST_EXCESS, STEPS_OUTSIDE = 0.05, 5
 MOST_CALIBRATION_ROWS = 30_000
 CHECKED_STEPS, MOST_CHECKED_STARTS = 10, 512
 
@@ -39,7 +40,7 @@ class ModelEstimator:
     def summary(self, traces: Traces) -> Simulated:
         log, episodes, rewards = self.log, self.simulator.episodes, traces.rewards.double()
         returns, time = rewards.sum(dim=1), torch.arange(rewards.shape[1])
-        outside = (traces.disagreement > self.most_disagreement) | (traces.excess > MOST_EXCESS)
+        outside = self._outside(traces)
         leaves, left_at = outside.any(dim=1), outside.long().argmax(dim=1)
         at_worst = (rewards * (time < left_at[:, None])).sum(dim=1) + self._worst_rest(log.limits[episodes] - left_at)
         pessimistic = torch.where(leaves, at_worst.minimum(returns), returns)
@@ -53,6 +54,15 @@ class ModelEstimator:
             leaving_share=float(leaves.double().mean()),
             steps_until_leaving=int(left_at[leaves].median()) + 1 if leaves.any() else None,
         )
+
+    def _outside(self, traces: Traces) -> Tensor:
+        """The steps [N, H] from which a rollout stays outside the log's states for a while, or to its end."""
+        # A state is held at the edge of the logged range, so a slow drift shows only in the sum of its steps.
+        pushed = traces.excess.cumsum(dim=1)
+        pushed = pushed - (pushed * (traces.excess == 0)).cummax(dim=1).values
+        outside = (traces.disagreement > self.most_disagreement) | (pushed > MOST_EXCESS)
+        or_ended = pad(outside | (traces.disagreement == 0), (0, STEPS_OUTSIDE - 1), value=True)
+        return outside & or_ended.unfold(1, STEPS_OUTSIDE, 1).all(dim=-1)
 
     def _worst_rest(self, steps: Tensor) -> Tensor:
         """The lower of ending at once, where episodes can end, and of the lowest logged reward until the horizon."""

@@ -11,6 +11,7 @@ MOST_UNSUPPORTED = 0.1
 LEAST_SAMPLE_SIZE = 30
 # Leaving the log is doubted when it is this much more frequent than it is for the logging policy's stand-in.
 MORE_LEAVING = 0.02
+EXPLORING = 0.25
 
 
 class Evidence(NamedTuple):
@@ -33,12 +34,15 @@ def doubts(evidence: Evidence, logger: Logger) -> Iterator[str]:
         yield f"it rests on the first states of too few episodes ({logger.episodes})"
     if evidence.unsupported_share > MOST_UNSUPPORTED:
         yield f"in {evidence.unsupported_share:.0%} of logged states it takes an action that the log hardly tried there"
-    found, clone = evidence.simulated, logger.simulated
-    if found and clone and found.leaving_share > clone.leaving_share + MORE_LEAVING:
+    if (found := evidence.simulated) and _often_leaves(found, logger):
         yield (
             f"in {found.leaving_share:.0%} of rollouts it leaves the states that the log covers, after about "
             f"{found.steps_until_leaving:,} steps, and the model cannot say what follows"
         )
+
+
+def _often_leaves(found: Simulated, logger: Logger) -> bool:
+    return bool(logger.simulated and found.leaving_share > logger.simulated.leaving_share + MORE_LEAVING)
 
 
 def verdict(evidence: Evidence, logger: Logger) -> tuple[str, str]:
@@ -77,7 +81,9 @@ def _by_model(found: Simulated | None, logger: Logger) -> tuple[str, str]:
     bias = abs(logger.simulated.gain.value)
     if found.gain.high + bias < 0:
         return WORSE, f"in the model it earns {amount(-found.gain.value)} less"
-    if found.pessimistic_gain.low - bias > 0:
+    # A log that hardly explores has not seen how bad things get, so its lowest reward is no floor.
+    has_floor = logger.action_variety >= EXPLORING or not _often_leaves(found, logger)
+    if has_floor and found.pessimistic_gain.low - bias > 0:
         return BETTER, f"in the model it earns {amount(found.gain.value)} more, and is ahead on a pessimistic count too"
     if found.gain.low - bias > 0:
         return CANNOT_TELL, "its gain in the model depends on states that the log does not cover"

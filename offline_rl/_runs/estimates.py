@@ -67,6 +67,8 @@ class Logger(Record):
     discounted: float
     episodes: int
     horizon: int
+    action_variety: float
+    """How much its actions vary, given the observation, beside random ones."""
     simulated: Simulated | None
     model_passes: bool
     prediction_error: float | None

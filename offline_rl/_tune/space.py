@@ -32,6 +32,7 @@ _FACTORS = {
     "actor_cloning_weight": 10,
     "target_update_rate": 4,
     "reward_scale": 4,
+    "actor_learning_rate": 3,
 }
 _N_STEPS = (1, 3, 5, 10, 20)
 _NOT_SEARCHED = ("dataset", "seed", "steps", "algorithm", "validation_fraction")
@@ -88,6 +89,8 @@ def spaces_of(entries: Sequence[Entry], words: Mapping[str, Any], config: Path |
         fixed = {key: values[0] for key, values in options.items() if len(values) == 1}
         start = resolve_on_data(entry, fixed, [AUTO], config)
         ranges, defaults = _usual_ranges(start), entry.settings_class.default_values()
+        if getattr(start.settings, "best_fraction", 0) == 1 and not any(key.endswith("best_fraction") for key in own):
+            ranges["best_fraction"] = CategoricalDistribution([BEST_FRACTION, 1.0])
         if lost := [k for k in PROTOCOL if k not in start.automatic and getattr(start.settings, k) != defaults[k]]:
             warn(f"tune sets {', '.join(lost)} itself, in place of what {config} gives.")
         for key in (key for key in options if key not in fixed):
@@ -134,8 +137,6 @@ def _usual_ranges(start: Resolved) -> dict[str, Range]:
         ranges["n_step"] = CategoricalDistribution(sorted({*_N_STEPS, values["n_step"]}))
     if "expectile" in values:
         ranges["expectile"] = FloatDistribution(0.5, 0.9)
-    if "best_fraction" in values:
-        ranges["best_fraction"] = CategoricalDistribution(sorted({BEST_FRACTION, 1.0, values["best_fraction"]}))
     return ranges
 
 

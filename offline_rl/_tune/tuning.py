@@ -9,14 +9,14 @@ from typing import Any
 import yaml
 from filelock import Timeout
 
-from offline_rl._auto.preset import resolve_on_data
+from offline_rl._auto.preset import Resolved, resolve_on_data
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.files import file_lock, write_atomically
 from offline_rl._config.manifest import Manifest
 from offline_rl._config.messages import amount, note
 from offline_rl._config.registry import entry_of, find_algorithm
 from offline_rl._config.resolve import AUTO
-from offline_rl._config.settings import OPERATIONAL, Settings
+from offline_rl._config.settings import OPERATIONAL
 from offline_rl._data.environment import why_no_environment
 from offline_rl._data.fetch import fetch
 from offline_rl._launch.grid import warn_of_absent_algorithms
@@ -75,7 +75,7 @@ def tune(
         journal = open_journal(folder, _question(dataset, spaces, judge, options))
         search = Search(folder, spaces, judge, runner, journal, options.seed)
         search.try_settings(options.trials)
-        return _concluded(search, first)
+        return _concluded(search)
     finally:
         lock.release()
 
@@ -101,21 +101,22 @@ def _question(dataset: Manifest, spaces: Mapping[str, Space], judge: Judge, opti
     }
 
 
-def _baselines(first: Settings) -> list[Candidate]:
-    """They see what the tuned algorithms see, and train where those do."""
-    keys = ("dataset", "validation_fraction", "frame_stack", *OPERATIONAL)
-    shared = {key: getattr(first, key) for key in keys}
+def _baselines(first: Resolved) -> list[Candidate]:
+    """They see what the tuned algorithms see, and train where those do, and have any size that the user fixed."""
+    fixed = [key for key in ("steps", "hidden_width", "batch_size") if key not in first.automatic]
+    keys = ("dataset", "validation_fraction", "frame_stack", *fixed, *OPERATIONAL)
+    shared = {key: getattr(first.settings, key) for key in keys}
     return [
         Candidate(name, *resolve_on_data("bc", shared | {"best_fraction": fraction}, [AUTO], quietly=True))
         for name, fraction in _BASELINES.items()
     ]
 
 
-def _concluded(search: Search, first: Settings) -> dict[str, Any]:
+def _concluded(search: Search) -> dict[str, Any]:
     finalists = search.finalists()
     scored = {number: score for number, (_, score) in finalists.items() if score is not None}
     winners = [finalists[max(scored, key=scored.__getitem__)][0]] if scored else []
-    candidates = [*winners, *_baselines(first)]
+    candidates = [*winners, *_baselines(next(iter(search.spaces.values())).start)]
     rows: list[dict[str, Any]] = [
         {"name": one.name, "algorithm": one.settings.algorithm, "score": mean_score(runs), "runs": runs}
         for one, runs in zip(candidates, search.confirm(candidates), strict=True)
