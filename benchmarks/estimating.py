@@ -4,9 +4,7 @@ python benchmarks/estimating.py --folder runs/suite --outside FOLDER
 """
 
 import functools
-import json
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ import numpy as np
 import plants
 from scipy.stats import spearmanr
 from suite_data import SUITE, prepare, record
-from workbench import FRESH_SEED, Workbench, offline_rl, row, table
+from workbench import FRESH_SEED, Workbench, kept, offline_rl, row, table
 
 from offline_rl._envs.agents import PolicyAgent
 from offline_rl._envs.rollout import Rollout
@@ -41,12 +39,6 @@ RUNS = [
     "cql steps=600 conservative_weight=0 cloning_weight=0.01",
 ]
 FAR = 0.1  # Of the range of the true returns.
-
-
-def kept(path: Path, work: Callable[[], Any]) -> Any:
-    if not path.exists():
-        path.write_text(json.dumps(work()))
-    return json.loads(path.read_text())
 
 
 def true_returns(folder: Path, environment: str, episodes: int) -> dict[str, float]:

@@ -3,12 +3,11 @@
 python benchmarks/suite.py --folder runs/suite --outside FOLDER
 """
 
-import json
 import statistics
 
 import numpy as np
 from suite_data import SUITE, Dataset, prepare, random_return
-from workbench import FRESH_SEED, Workbench, offline_rl, row, table
+from workbench import FRESH_SEED, Workbench, kept, offline_rl, row, table
 
 from offline_rl._report.statistics import estimate, mean
 
@@ -19,9 +18,7 @@ STUDENT_T = 4.303  # The 97.5% point, with two degrees of freedom.
 
 def scale_of(bench: Workbench, dataset: Dataset) -> tuple[float, float]:
     """The returns that score 0 and 100."""
-    if not (path := bench.folder / f"random-{dataset.environment}.json").exists():
-        path.write_text(json.dumps(random_return(dataset)))
-    return json.loads(path.read_text()), dataset.reference
+    return kept(bench.folder / f"random-{dataset.environment}.json", lambda: random_return(dataset)), dataset.reference
 
 
 def score(episode_return: float, scale: tuple[float, float]) -> float:
@@ -31,11 +28,9 @@ def score(episode_return: float, scale: tuple[float, float]) -> float:
 def trained(bench: Workbench, dataset: Dataset, method: str) -> list[dict]:
     """Evaluating only at the end changes nothing that a run learns."""
     folder = bench.folder / "suite" / dataset.name.replace("/", "-") / METHODS[method].replace(" ", "_")
-    if not (path := folder / "results.json").exists():
-        protocol = f"eval_episodes={EPISODES}", f"eval_seed={FRESH_SEED}", "eval_every=1e9"
-        words = *METHODS[method].split(), "--dataset", dataset.name, "--preset", "auto", *protocol
-        path.write_text(json.dumps(offline_rl("train", *words, "--seeds", SEEDS, "--out", folder)))
-    return json.loads(path.read_text())
+    protocol = f"eval_episodes={EPISODES}", f"eval_seed={FRESH_SEED}", "eval_every=1e9"
+    words = *METHODS[method].split(), "--dataset", dataset.name, "--preset", "auto", *protocol
+    return kept(folder / "results.json", lambda: offline_rl("train", *words, "--seeds", SEEDS, "--out", folder))
 
 
 def main() -> None:

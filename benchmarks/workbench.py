@@ -5,11 +5,12 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from offline_rl._config.files import file_lock
+from offline_rl._config.files import file_lock, write_json
 
 RECORD = Path(__file__).absolute().parent.parent / "datasets" / "record.py"
 MEDIUM, MIXED = "local/hopper/medium-v0", "local/hopper/mixed-v0"
@@ -32,6 +33,13 @@ def offline_rl(*arguments: object) -> Any:
     if result.returncode:
         sys.exit(result.stderr)
     return json.loads(result.stdout)
+
+
+def kept(path: Path, work: Callable[[], Any]) -> Any:
+    """The result of some work, which is done only once."""
+    if not path.exists():
+        write_json(path, work())
+    return json.loads(path.read_text())
 
 
 def table(*header: str) -> None:

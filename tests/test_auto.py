@@ -10,6 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import offline_rl
+from offline_rl import algorithms
+from offline_rl._auto.preset import resolve_on_data
 from offline_rl._auto.survey import survey_of
 from offline_rl._config.dataset_ids import EMBEDDED_ID
 from offline_rl._config.resolve import resolve
@@ -114,7 +116,7 @@ def test_it_is_one_method_across_datasets_in_a_sweep_and_in_a_study(cli):
     grid = ["iql", *AUTO, *(word for name in names for word in ("--dataset", name)), "--out", "grid"]
     for arguments, method, n_steps in ((grid, "iql (auto)", [10, 1]), (["study.yaml"], "IQL", [3, 3])):
         results = offline_rl.results(prepare(cli, *arguments)["sweep"]).to_pydict()
-        assert (results["method"], results["n_step"]) == ([method] * 2, n_steps)
+        assert (results["method"], results["settings/n_step"]) == ([method] * 2, n_steps)
         assert not any(run["start"] for run in prepare(cli, *arguments)["runs"])
 
 
@@ -211,3 +213,14 @@ def test_train_flags_a_collapse_as_it_happens_and_at_its_end(cli, monkeypatch):
     monkeypatch.setattr("offline_rl._runs.collapse.FEWEST_UPDATES", 1)
     result = cli("train", "iql", *TINY, "steps=2", "eval_every=1").ok()
     assert result.err.count("has collapsed") == 1 and "It has collapsed: its return is" in result.out
+
+
+def test_a_users_own_setting_is_left_alone_whatever_its_name():
+    class Settings(algorithms.BCSettings):
+        expectile: float = 5
+
+    class Mine(algorithms.BC):
+        settings: Settings
+
+    settings, automatic = resolve_on_data(Mine, {"dataset": write_log()}, ["auto"])
+    assert (settings.expectile, settings.hidden_width) == (5, 64) and "expectile" not in automatic

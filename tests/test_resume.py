@@ -40,10 +40,10 @@ OPTIONS = {
     ("cql", True): "sampler=laber_ger target_update_every=9",
     ("iql", False): "actor_dropout=0.1 validation_fraction=0.2",
     ("iql", True): "sampler=laber frame_stack=2",
-    ("bc", False): "steps=800",
-    ("bc", True): "steps=800",
+    ("bc", False): "steps=800 eval_every=390",
+    ("bc", True): "steps=800 eval_every=390",
     ("td3bc", False): "n_step=3",
-    ("rebrac", False): "sampler=ger",
+    ("rebrac", False): "sampler=ger bounded_targets=true best_fraction=0.5",
     ("calql", False): "",
     ("sac", False): "sampler=laber_per updates_per_env_step=2",
     ("dqn", True): "sampler=per replay_size=100 updates_per_env_step=0.5 n_step=2 epsilon_env_steps=200",
@@ -52,8 +52,8 @@ OPTIONS = {
 
 @pytest.mark.parametrize(("name", "discrete"), FORMS)
 def test_killed_run_ends_bit_for_bit_like_an_unbroken_one(cli, name, discrete):
-    options = dict(word.split("=") for word in f"steps=230 {OPTIONS[name, discrete]}".split())
-    command = ["train", *tiny(name, discrete), *INTERVALS, *map("=".join, options.items())]
+    options = dict(word.split("=") for word in [*INTERVALS, "steps=230", *OPTIONS[name, discrete].split()])
+    command = ["train", *tiny(name, discrete), *map("=".join, options.items())]
     resumed, whole = interrupted_and_whole(cli, command, [signal.SIGKILL])
     assert resumed == whole
 

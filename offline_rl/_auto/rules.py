@@ -13,6 +13,7 @@ SPARSE_SHARE = 0.9
 N_STEP, IQL_N_STEP, TARGET_RATE = 5, 10, 0.05
 VALUE_SIZE = 30
 FEWEST_EPISODES, FEWEST_ROWS = 50, 20_000
+_OUR_SETTINGS = "offline_rl.algorithms.", "offline_rl._config.settings"
 
 
 class Choice(NamedTuple):
@@ -34,9 +35,12 @@ MODERATELY, FREELY = Closeness(1, 3, 0.3), Closeness(2, 300, 0.1)
 
 
 def choices_for(entry: Entry, survey: Survey) -> list[Choice]:
-    """Only for the settings that this algorithm has and uses."""
+    """Only for the settings that this algorithm uses. One that a user's class adds may share a name with ours."""
     kind = entry.settings_class
     idle = kind.model_construct(**kind.default_values()).unused(survey.discrete, online=False)
+    ours = (group for group in kind.__mro__ if group.__module__.startswith(_OUR_SETTINGS))
+    keys = {key for group in ours for key in getattr(group, "model_fields", ())} - idle
+    keys -= set() if hasattr(entry.algorithm, "td_target") else {"bounded_targets"}
     horizon, why = _horizon(survey)
     discount = round(1 - 1 / horizon, 3)
     choices = [
@@ -47,10 +51,7 @@ def choices_for(entry: Entry, survey: Survey) -> list[Choice]:
         _closeness(survey),
         _shortcuts(),
     ]
-    own = (
-        Choice({key: value for key, value in values.items() if key in kind.model_fields and key not in idle}, reason)
-        for values, reason in choices
-    )
+    own = (Choice({key: value for key, value in values.items() if key in keys}, reason) for values, reason in choices)
     return [choice for choice in own if choice.values]
 
 

@@ -95,7 +95,7 @@ def _differ_only_as_tuned(results: Sequence[Result]) -> bool:
 
 
 def _title(method: Method) -> str:
-    return method.name or str(method.values["algorithm"]) + (" (auto)" if "preset" in method.values else "")
+    return method.name or str(method.values["algorithm"]) + " (auto)" * (method.values.get("preset") == "auto")
 
 
 def _sortable(value: Any) -> tuple[float, str]:

@@ -28,7 +28,7 @@ def method_values(run: "Run") -> dict[str, Any]:
     record = run.record
     values = _in_effect(run, run.settings.model_dump(), record.unused, run.is_online)
     if record.automatic:
-        # Its rules are one method on every dataset, whatever values they give and whichever of those are in effect.
+        # Its rules are one method on every dataset, whatever values they give.
         chosen = set(record.automatic) - _NOT_OF_THE_METHOD - ({"steps"} if run.extensions else set())
         values = {"algorithm": values["algorithm"], "preset": "auto"} | values | dict.fromkeys(sorted(chosen), "auto")
     if run.extensions and run.has_schedule:

@@ -15,6 +15,7 @@ from offline_rl._training.requirements import require_device, require_trainable,
 INHERITED = (
     "dataset",
     "validation_fraction",
+    "best_fraction",
     "hidden_width",
     "actor_layers",
     "critic_layers",

@@ -84,6 +84,10 @@ def require_trainable(settings: Settings, dataset: Manifest) -> None:
         raise OfflineRLError(f"random_shift moves images, and {name} has none. Set random_shift=0.")
     if getattr(settings, "sampler", "uniform") != "uniform" and not hasattr(algorithm, "td_target"):
         raise OfflineRLError(f"{settings.algorithm} is no CriticAlgorithm, so no sampler can serve it. Leave it out.")
+    if getattr(settings, "bounded_targets", False) and not hasattr(algorithm, "td_target"):
+        raise OfflineRLError(
+            f"{settings.algorithm} is no CriticAlgorithm, so bounded_targets cannot act. Leave it out."
+        )
     if settings.from_scratch:
         _require_no_data_needed(settings, dataset)
     if settings.tensorboard:

@@ -10,6 +10,7 @@ import time
 from offline_rl._cli import main
 from offline_rl._config.dataset_ids import EMBEDDED_ID
 from tests.support.datasets import record_random
+from tests.support.forking import Forked
 
 COMMAND = [sys.executable, "-m", "offline_rl"]
 SMALL = ["hidden_width=16", "batch_size=16", "cql.proposals=2", "calql.proposals=2", "eval_episodes=2"]
@@ -56,9 +57,11 @@ class InProcess:
 
 
 @contextlib.contextmanager
-def started(*arguments, **options):
+def started(*arguments, fresh=False, **options):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([*COMMAND, *map(str, arguments)], text=True, **pipes, **options) as process:
+    words = list(map(str, arguments))
+    trains = words[0] in ("train", "resume", "finetune") and not (fresh or options)
+    with Forked(words) if trains else subprocess.Popen([*COMMAND, *words], text=True, **pipes, **options) as process:
         try:
             yield process
         finally:
@@ -72,7 +75,7 @@ def ended(process):
 
 def run(*arguments, **options):
     """The command line, in a new process."""
-    with started(*arguments, **options) as process:
+    with started(*arguments, fresh=True, **options) as process:
         return ended(process)
 
 
