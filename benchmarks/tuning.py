@@ -1,4 +1,4 @@
-"""What `offline-rl tune` reaches on four of the suite's datasets, among them the three where IQL's `auto` is worst.
+"""What `offline-rl tune` reaches on the four of the suite's datasets where IQL's `auto` is worst.
 
 python benchmarks/tuning.py --folder runs/suite --outside FOLDER
 """
@@ -10,16 +10,16 @@ from suite import scale_of, score
 from suite_data import SUITE, Dataset, prepare
 from workbench import Workbench, kept, offline_rl, row, table
 
-NAMES = "door-human", "walker2d-mediocre", "walker2d-mix", "pendulum-random"
-COMMAND = "tune iql --trials 8 --seed 10 --parallel 1"
+TRIALS = {"door-human": 24, "hopper-late": 8, "walker2d-mediocre": 8, "walker2d-mix": 8}
+COMMAND = "tune iql --seed 10 --parallel 1"
 
 
-def tuned(bench: Workbench, dataset: Dataset) -> dict:
+def tuned(bench: Workbench, dataset: Dataset, trials: int) -> dict:
     prepare(bench, dataset)
     folder, began = bench.folder / "tuning" / dataset.name.replace("/", "-"), time.monotonic()
 
     def search() -> dict:
-        found = offline_rl(*COMMAND.split(), "--dataset", dataset.name, "--out", folder)
+        found = offline_rl(*COMMAND.split(), "--trials", trials, "--dataset", dataset.name, "--out", folder)
         return found | {"seconds": time.monotonic() - began}
 
     return kept(folder / "result.json", search)
@@ -27,17 +27,27 @@ def tuned(bench: Workbench, dataset: Dataset) -> dict:
 
 def main() -> None:
     bench = Workbench(__doc__)
-    datasets = [one for name in NAMES for one in SUITE if name in one.name and bench.only in one.name]
-    pending = {dataset: bench.pool.submit(tuned, bench, dataset) for dataset in datasets}
-    table(
-        "Dataset", "The winning trial", "BC", "BC, best quarter", "The answer", "Its named run", "Episodes", "Minutes"
-    )
+    pending = {
+        dataset: bench.pool.submit(tuned, bench, dataset, trials)
+        for name, trials in TRIALS.items()
+        for dataset in SUITE
+        if name in dataset.name and bench.only in dataset.name
+    }
+    scored = "Winning trial", "`auto`", "BC", "BC, best quarter", "The answer", "Its named run"
+    table("Dataset", "Trials", *scored, "Episodes", "Minutes")
     for dataset, future in pending.items():
         found, scale = future.result(), scale_of(bench, dataset)
         seeds = {one["name"]: [score(run["score"], scale) for run in one["runs"]] for one in found["confirmation"]}
-        means = (f"{statistics.mean(scores):.0f}" for scores in [*seeds.values(), seeds[found["best"]]])
-        spent = found["environment_episodes"], f"{found['seconds'] / 60:.1f}"
-        row(dataset.name.removeprefix("suite/").removesuffix("-v0"), *means, f"{max(seeds[found['best']]):.0f}", *spent)
+        winner, *_, plain, of_best = seeds.values()
+        answer = seeds[found["best"]]
+        row(
+            dataset.name.removeprefix("suite/").removesuffix("-v0"),
+            len(found["trials"]),
+            *(f"{statistics.mean(scores):.0f}" for scores in (winner, seeds["trial 1"], plain, of_best, answer)),
+            f"{max(answer):.0f}",
+            found["environment_episodes"],
+            f"{found['seconds'] / 60:.1f}",
+        )
 
 
 if __name__ == "__main__":

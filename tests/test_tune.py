@@ -39,10 +39,11 @@ def test_search_starts_from_auto_stops_most_trials_early_and_confirms_on_fresh_s
     short, full, confirming = ([Run.open(p) for p in Path("a", stage).glob("*-seed*")] for stage in STAGES)
     assert [run.settings.steps for run in short + full] == [1] * 9 + [3] * (9 - found["stopped_early"])
     assert len(full) <= 4 and max(run.attempts.read()[0]["population"] for run in short) >= 3
-    assert [row["name"] for row in found["confirmation"]][1:] == ["BC", "BC on the best episodes"]
-    assert [run.settings.seed for run in confirming].count(0) == 0 and len(confirming) == 9
+    *_, auto, plain, of_best = names = [row["name"] for row in found["confirmation"]]
+    assert auto in ("trial 1", "trial 2") and (plain, of_best) == ("BC", "BC on the best episodes")
+    assert [run.settings.seed for run in confirming].count(0) == 0 and len(confirming) == 3 * len(names)
     assert {run.settings.eval_seed for run in confirming}.isdisjoint(run.settings.eval_seed for run in short + full)
-    assert found["environment_episodes"] == 5 * len(short + full) + 2 * 9
+    assert found["environment_episodes"] == 5 * len(short + full) + 2 * len(confirming)
     assert found["score"] == max(row["score"] for row in found["confirmation"])
 
     best = Run.open(Path(found["run"]))

@@ -9,8 +9,7 @@ from offline_rl._config.registry import Entry
 ROWS_AN_UPDATE, FEWEST_STEPS, MOST_STEPS = 50, 4000, 20_000
 USUAL_HORIZON, SHORTEST_HORIZON, LONGEST_HORIZON = 100, 10, 500
 SPARSE_SHARE = 0.9
-# IQL's values are those of logged actions anyway, so it loses less by following the log for longer.
-N_STEP, IQL_N_STEP, TARGET_RATE = 5, 10, 0.05
+TARGET_RATE = 0.05
 VALUE_SIZE = 30
 FEWEST_EPISODES, FEWEST_ROWS = 50, 20_000
 _OUR_SETTINGS = "offline_rl.algorithms.", "offline_rl._config.settings"
@@ -46,7 +45,7 @@ def choices_for(entry: Entry, survey: Survey) -> list[Choice]:
     choices = [
         _size(survey),
         Choice({"discount": discount}, why),
-        _backups(survey, IQL_N_STEP if "iql" in entry.sections else N_STEP),
+        _backups(survey, in_sample="iql" in entry.sections),
         _critics(survey, discount),
         _closeness(survey),
         _shortcuts(),
@@ -88,10 +87,15 @@ def _horizon(survey: Survey) -> tuple[float, str]:
     return USUAL_HORIZON, f"The {length}, and values look the usual {USUAL_HORIZON} ahead."
 
 
-def _backups(survey: Survey, n_step: int) -> Choice:
-    values = {"n_step": 1 if survey.is_random else n_step, "target_update_rate": TARGET_RATE, "target_update_every": 1}
+def _backups(survey: Survey, in_sample: bool) -> Choice:
+    """Values that are `in_sample`, as IQL's, are those of logged actions anyway, and can follow the log for longer."""
+    values = {"n_step": 10 if in_sample else 5, "target_update_rate": TARGET_RATE, "target_update_every": 1}
+    if survey.is_random and survey.discrete and not in_sample:
+        reason = "The logged actions look random, but after one step alone, safe choices would all be worth the same."
+        return Choice(values | {"n_step": 3}, reason)
     if survey.is_random:
-        return Choice(values, "The logged actions look random, so what followed them says little of a good policy.")
+        reason = "The logged actions look random, so what followed them says little of a good policy."
+        return Choice(values | {"n_step": 1}, reason)
     share = f"{survey.predictability:.0%}"
     return Choice(values, f"The observation explains {share} of the action, so logged steps can carry values far back.")
 

@@ -115,7 +115,9 @@ def _baselines(first: Resolved) -> list[Candidate]:
 def _concluded(search: Search) -> dict[str, Any]:
     finalists = search.finalists()
     scored = {number: score for number, (_, score) in finalists.items() if score is not None}
-    winners = [finalists[max(scored, key=scored.__getitem__)][0]] if scored else []
+    # One seed can crown a fragile trial, so `auto` gets its chance in the confirmation too.
+    numbers = [max(scored, key=scored.__getitem__), *(n for n in scored if n < len(search.spaces))] if scored else []
+    winners = [finalists[number][0] for number in dict.fromkeys(numbers)]
     candidates = [*winners, *_baselines(next(iter(search.spaces.values())).start)]
     rows: list[dict[str, Any]] = [
         {"name": one.name, "algorithm": one.settings.algorithm, "score": mean_score(runs), "runs": runs}
