@@ -38,6 +38,8 @@ RUNS = [
     "iql steps=2000",
     "cql steps=600 conservative_weight=0 cloning_weight=0.01",
 ]
+# None of those collapses in the clinic. These do, because they are paid to make a treatment long, or short.
+MORE_RUNS = {"Clinic-v0": ["cql steps=200 reward_shift=100", "cql steps=200 reward_shift=-100"]}
 FAR = 0.1  # Of the range of the true returns.
 
 
@@ -62,7 +64,7 @@ def candidates(bench: Workbench, name: str) -> tuple[Path, dict[str, float]]:
     elif not (bench.folder / "minari" / name).exists():
         record(name, environment, [LOGGERS[environment][0]], LOGGERS[environment][1])
     folder = bench.folder / "estimating" / name.replace("/", "-")
-    for number, words in enumerate(RUNS):
+    for number, words in enumerate(RUNS + MORE_RUNS.get(environment, [])):
         if not (path := folder / f"run{number}").exists():
             offline_rl("train", *words.split(), "--dataset", name, "--preset", "auto", "eval_episodes=0", "--out", path)
         elif not Run.open(path).is_finished():

@@ -208,6 +208,8 @@ def test_verdict_needs_an_estimator_that_passes_its_check_and_none_that_objects(
     given = verdicts.Evidence(simulated(20), None, None, 0)._replace(**evidence)
     found = verdicts.verdict(given, logger)
     assert found[0] == verdict and reason in found[1]
+    if not (logger.simulated and logger.model_passes):
+        assert list(verdicts.doubts(given, logger))
     if logger.simulated:
         *_, doubt = verdicts.doubts(given._replace(simulated=simulated(0, leaving=0.05)), logger)
         assert "in 5% of rollouts" in doubt

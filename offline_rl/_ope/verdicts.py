@@ -34,6 +34,10 @@ def doubts(evidence: Evidence, logger: Logger) -> Iterator[str]:
         yield f"it rests on the first states of too few episodes ({logger.episodes})"
     if evidence.unsupported_share > MOST_UNSUPPORTED:
         yield f"in {evidence.unsupported_share:.0%} of logged states it takes an action that the log hardly tried there"
+    if evidence.simulated and not logger.model_passes:
+        yield "the model does not recover the logging policy's return"
+    if not (evidence.simulated or evidence.doubly_robust):
+        yield "it rests on fitted Q evaluation alone, which often ranks badly"
     if (found := evidence.simulated) and _often_leaves(found, logger):
         yield (
             f"in {found.leaving_share:.0%} of rollouts it leaves the states that the log covers, after about "
