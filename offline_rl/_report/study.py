@@ -118,8 +118,8 @@ class Study:
                 "; and more." if len(gaps) > 2 else "."
             )
         if collapsed := {r.run.path.name: found for r in self.results if (found := collapse_of(r.run))}:
-            name, text = next(iter(collapsed.items()))
-            yield f"Runs that have collapsed, and still count: {some(list(collapsed))}. In {name}, {text}"
+            first, text = next(iter(collapsed.items()))
+            yield f"Runs that have collapsed, and still count: {some(list(collapsed))}. In {first}, {text}"
         if self.unreadable:
             yield f"Runs that cannot be read are left out: {some(self.unreadable)}."
         if len({task.dataset.dataset_id for task in self.tasks}) < len(self.tasks):
