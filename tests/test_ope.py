@@ -34,7 +34,7 @@ def test_every_estimator_finds_the_exact_values_of_a_tabular_problem(cli):
     for name, actions in choices.items():
         run_with_policy(name, np.eye(2)[actions].tolist(), discount=gamma)
 
-    ranking = cli("eval", "poor", "good", "--steps", 500, "--json").json()
+    ranking = cli("eval", "poor", "good", "--steps", 750, "--json").json()
 
     for found, (name, actions), rank in zip(ranking["policies"], choices.items(), (1, 2), strict=True):
         exact, discounted = (exact_return(moves, rewards, actions, steps, one) for one in (1, gamma))
@@ -83,7 +83,7 @@ def test_continuous_estimate_is_in_the_rewards_own_units_and_stops_at_a_terminat
     for name, action in (("runs/inside", 0.8), ("runs/outside", -0.9)):
         run_with_policy(name, [[float(np.arctanh(action))]], discount=0.5, seed=int(action > 0))
 
-    inside, outside = cli("eval", "runs", "--discount", 0.9, "--steps", 500, "--json").json()["policies"]
+    inside, outside = cli("eval", "runs", "--discount", 0.9, "--steps", 750, "--json").json()["policies"]
 
     assert inside["estimate"] == pytest.approx(800 * (1 + 0.9 + 0.81), rel=0.02)
     assert inside["expected_return"]["value"] == pytest.approx(2400, rel=0.02)

@@ -213,7 +213,7 @@ def test_cancelled_member_leaves_the_others_and_each_has_its_own_wandb_run(cli, 
         wait_until(lambda: len(Run.open(paths[1]).attempts.read()) == 2)
         rows = rows_in(paths[1])
         wait_until(lambda: rows_in(paths[1]) > rows)
-        process.terminate()
+        process.send_signal(signal.SIGTERM)
         assert ended(process).code == 143
     runs = list(map(Run.open, paths))
     assert runs[0].status().step < runs[1].status().step

@@ -52,7 +52,7 @@ def test_later_layers_win_and_only_single_datasets_count_as_tuned():
     assert [point.name for point in points] == [f"{m}-{d}-seed4" for m in "BI" for d in ("a-x", "b-y", "c-z")]
     assert {(point.settings.steps, point.settings.hidden_width) for point in points} == {(1000, 128)}
     assert [point.settings.batch_size for point in points] == [7] * 3 + [256] * 3
-    assert [(s.expectile, s.discount, s.n_step, s.max_weight) for _, s, _ in points[3:5]] == [
+    assert [(s.expectile, s.discount, s.n_step, s.max_weight) for _, s, *_ in points[3:5]] == [
         (0.8, 0.99, 3, 5),
         (0.8, 0.5, 3, 5),
     ]

@@ -9,7 +9,7 @@ from tests.support.commands import TINY, ended, started, wait_until
 from tests.support.wandb_server import offline_rows, wandb_cli
 
 RUN = Path("run")
-TRAIN = ["train", "iql", *TINY, "--wandb", "--out", RUN, "log_every=10"]
+TRAIN = ["train", "iql", *TINY, "--wandb", "--out", RUN, "log_every=10", "inverse_temperature=1"]
 
 
 def warnings_in(result):
