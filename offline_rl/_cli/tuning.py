@@ -8,7 +8,6 @@ import typer
 
 from offline_rl._cli.shared import Config, Json, Steps, Wandb, aligned, show
 from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import amount
 
 app = typer.Typer()
 
@@ -63,14 +62,13 @@ def tune(
 
 
 def _as_text(found: dict[str, Any]) -> str:
-    def cell(score: float | None) -> str:
-        return "diverged" if score is None else amount(score)
+    from offline_rl._tune.search import score_text
 
     by_model = found["judged_by"] == "model"
     rows = [["", "pessimistic return" if by_model else "mean return", "each seed"]]
     for one in found["confirmation"]:
-        seeds = [cell(run["score"]) + (f" ({run['verdict']})" if "verdict" in run else "") for run in one["runs"]]
-        rows.append([one["name"], cell(one["score"]), ", ".join(seeds)])
+        seeds = [score_text(run["score"]) + (f" ({run['verdict']})" if "verdict" in run else "") for run in one["runs"]]
+        rows.append([one["name"], score_text(one["score"]), ", ".join(seeds)])
     settings = {f"trial {trial['trial']}": trial["settings"] for trial in found["trials"]}
     lines = [
         f"Spent {len(settings)} trials, of which {found['stopped_early']} stopped early, {found['runs']} runs in all, "

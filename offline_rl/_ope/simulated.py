@@ -28,7 +28,7 @@ class ModelEstimator:
 
     def __init__(self, log: Log, seed: int) -> None:
         self.log, self.model, self.seed = log, fitted_dynamics(log, seed), seed
-        self.simulator = Simulator(self.model, seed)
+        self.simulator, self._logged_returns = Simulator(self.model, seed), log.returns()
         self.most_disagreement, self.prediction_error = _most_disagreement(self.model), _prediction_error(self.model)
 
     def of_policies(self, policies: Sequence[PolicyModule], with_clone: bool = False) -> list[Simulated]:
@@ -87,7 +87,7 @@ class ModelEstimator:
 
     def _gain(self, values: Tensor) -> Interval:
         """Over the logging policy. A rollout shares its start and its luck with a logged episode, which may help."""
-        logged = self.log.returns()
+        logged = self._logged_returns
         apart = (self._margin(values) ** 2 + logged_interval(logged).margin ** 2) ** 0.5
         margin = min(self._margin(values - logged[self.simulator.episodes]), apart)
         return Interval.around(float(values.mean() - logged.mean()), margin)

@@ -55,10 +55,7 @@ def verdict(evidence: Evidence, logger: Logger) -> tuple[str, str]:
         return CANNOT_TELL, next(doubts(evidence, logger))
     by_model = _by_model(evidence.simulated, logger)
     by_weights = evidence.doubly_robust and _by_weights(evidence.doubly_robust, logger)
-    if by_weights and by_model[0] == CANNOT_TELL and not (evidence.simulated and logger.model_passes):
-        found = by_weights
-    else:
-        found = by_model
+    found = by_weights if by_weights and not (evidence.simulated and logger.model_passes) else by_model
     if found[0] == CANNOT_TELL:
         return found
     if found is by_model and evidence.simulated and (robust := evidence.doubly_robust):
@@ -108,7 +105,7 @@ def _by_weights(found: Interval, logger: Logger) -> tuple[str, str]:
 
 def _fitted_q_objects(evidence: Evidence, logger: Logger, better: bool) -> bool:
     """Its returns are discounted, so it can only contradict a model whose discounted return points the same way."""
-    if not (evidence.fitted_q and logger.fitted_q and logger.fitted_q_passes):
+    if not (evidence.fitted_q and logger.fitted_q_passes):
         return False
     if evidence.simulated and (evidence.simulated.discounted > logger.discounted) != better:
         return False

@@ -17,9 +17,10 @@ from offline_rl._runs.folder import DIVERGED, Run
 FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS = 2, 30
 
 
-def has_diverged(run: Run) -> bool:
-    """That is a result. Any other failure says nothing of the settings."""
-    return (status := run.status()).state == "failed" and (status.reason or "").startswith(DIVERGED)
+def _has_result(run: Run) -> bool:
+    """Diverging is one too. Any other failure says nothing of the settings."""
+    status = run.status()
+    return status.state == "finished" or (status.state == "failed" and (status.reason or "").startswith(DIVERGED))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,15 +33,13 @@ class Runner:
         """A run for each point, which has finished or diverged. Those that the folder holds are used."""
         found = plan(points, folder, runs_in(folder))
         missing = [
-            point
-            for point, entry in zip(points, found, strict=True)
-            if not (entry.run and (entry.run.is_finished() or has_diverged(entry.run)))
+            point for point, entry in zip(points, found, strict=True) if not (entry.run and _has_result(entry.run))
         ]
         if missing:
             self._train(missing, folder)
         planned = plan(points, folder, runs_in(folder))
         runs = [Run.open(entry.path) for entry in planned]
-        for state in states_of([run for run in runs if not (run.is_finished() or has_diverged(run))]):
+        for state in states_of([run for run in runs if not _has_result(run)]):
             why = f" ({state.reason})" if state.reason else ""
             raise OfflineRLError(f"{state.run.path} is {state.state}{why}. Repeat this command to go on from there.")
         return runs

@@ -56,7 +56,7 @@ class Search:
             scores = self._scores([self._candidate(number, short=True) for number in waiting], "trials")
             for number, score in zip(waiting, scores, strict=True):
                 trials[number] = trials[number].model_copy(update={"scored": True, "score": score})
-                note(f"  trial {number + 1}: {_score_text(score)}  {self.described(number)}")
+                note(f"  trial {number + 1}: {score_text(score)}  {self.described(number)}")
             self.journal.save(self.folder)
 
     def _proposals(self, count: int) -> list[Parameters]:
@@ -138,5 +138,5 @@ class Search:
         return [runs[key] for key in keys]
 
 
-def _score_text(score: float | None) -> str:
+def score_text(score: float | None) -> str:
     return "diverged" if score is None else amount(score)
