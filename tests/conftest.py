@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 
 import pytest
 import submitit  # noqa: F401  Its import closes logging handlers, so it must come before rliable hands one our stderr.
@@ -23,6 +24,8 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     OPENBLAS_NUM_THREADS="1",
 )
+# A shell starts a background job with Ctrl-C ignored, which every process that a test starts would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick", max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from offline_rl._runs.folder import Run
+from offline_rl._runs.wandb_mirror import Mirror
 from tests.support.commands import TINY, ended, started, wait_until
 from tests.support.wandb_server import offline_rows, wandb_cli
 
@@ -74,7 +75,8 @@ def interrupt(arguments, number, after_rows):
         wait_until(lambda: state.exists() and json.loads(state.read_text())["written"] > after_rows)
         process.send_signal(number)
         assert ended(process).code != 0
-    return json.loads(state.read_text())["written"]
+    with Mirror(Run.open(RUN)).locked():  # The mirror outlives a killed run, to send its last rows.
+        return json.loads(state.read_text())["written"]
 
 
 @pytest.mark.parametrize("modes", [("offline",) * 4, ("online", "offline", "online", "online")], ids="-".join)
