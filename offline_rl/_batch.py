@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 else:
     Batch = Any  # Importing TensorDict takes a second, which reading an algorithm's settings can do without.
 
-Field = Literal["next", "done", "next_action", "return_to_go", "episode_return_to_go", "step_count"]
+Field = Literal["next", "done", "next_action", "return_to_go", "episode_return_to_go", "step_count", "reward"]
 Rows = dict[str, Tensor]
 """A batch before it is nested: a name such as `next.reward` for each tensor."""
 
@@ -47,17 +47,43 @@ class BatchSpec:
     """With a length T, a batch is [B, T] consecutive steps of one episode each, and `mask` is False past its end."""
     goals: Mapping[str, Goals] = dataclasses.field(default_factory=dict)
     """For each name, the batch has a goal under it, and a flag `NAME_reached` where the goal is the row itself."""
+    sequence: int | None = None
+    """With a length T, a batch is [B, T] observations, each with what led to it. They run on into the next episode."""
+    chunk: int = 1
+    """How many consecutive actions make up `action`. `next` then spans as many steps."""
+    notes: int = 0
+    """How many numbers `prepare` keeps with each row. They are `notes` in a batch, and start as zeros."""
+    priority_exponent: float = 0
+    """Above 0, new experience is drawn by this power of the `priority` that `losses` last gave its row."""
+    importance_exponent: float = 1
+    """The power of the `weight` that undoes the bias of those priorities."""
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self.fields if name not in get_args(Field)]:
             raise OfflineRLError(f"A batch has no field {unknown[0]!r}. Choose from {', '.join(get_args(Field))}.")
-        if self.window is not None and self.window < 1:
-            raise OfflineRLError(f"A window of {self.window} steps is empty. Make it 1 or more.")
+        for name, length in (("window", self.window), ("sequence", self.sequence), ("chunk", self.chunk)):
+            if length is not None and length < 1:
+                raise OfflineRLError(f"A {name} of {length} steps is empty. Make it 1 or more.")
+        if self.sequence and (
+            self.fields != ("next",) or self.window or self.goals or self.chunk > 1 or self.remembers_rows
+        ):
+            raise OfflineRLError("A batch of sequences has fixed keys. Give BatchSpec no other option, or a window.")
+
+    @property
+    def length(self) -> int:
+        """How many steps each row of a batch has."""
+        return self.window or self.sequence or 1
+
+    @property
+    def remembers_rows(self) -> bool:
+        return bool(self.notes or self.priority_exponent)
 
     @property
     def reads_ahead(self) -> bool:
         """Whether it needs rows to follow one another."""
-        return bool(self.window or self.goals or set(self.fields) - {"next", "done"})
+        return self.chunk > 1 or bool(
+            self.window or self.sequence or self.goals or set(self.fields) - {"next", "done", "reward"}
+        )
 
 
 def as_tensordict(rows: Rows) -> Batch:

@@ -28,3 +28,41 @@ sac:
   warmup_env_steps: 1000
 dqn:
   epsilon_env_steps: 2000
+dreamer:
+  steps: 3000
+  batch_size: 32
+  sequence_length: 8
+  hidden_width: 64
+  hidden_layers: 2
+  recurrent_size: 64
+  latent_variables: 16
+  latent_classes: 4
+  image_channels: 8
+  bins: 63
+  discount: 0.99
+  learning_rate: 1e-3
+  warmup_updates: 50
+  reconstruction_weight: 30
+  free_nats: 0.1
+  imagination_starts: 4
+  imagination_steps: 10
+  entropy_weight: 3e-3
+  updates_per_env_step: 0.25
+efficientzero:
+  steps: 3000
+  batch_size: 64
+  hidden_width: 64
+  projection_size: 64
+  prefix_size: 0
+  bins: 51
+  value_limit: 1000
+  discount: 0.99
+  simulations: 16
+  sampled_actions: 6
+  q_range: siblings
+  unroll_steps: 3
+  target_update_every: 20
+  value_weight: 1
+  learning_rate: 2e-3
+  rate_schedule: cosine
+  environments: 4

@@ -9,4 +9,6 @@ BUILT_IN = {
     "calql": "offline_rl.algorithms.calql:CalQL",
     "sac": "offline_rl.algorithms.sac:SAC",
     "dqn": "offline_rl.algorithms.dqn:DQN",
+    "dreamer": "offline_rl.algorithms.dreamer.learning:Dreamer",
+    "efficientzero": "offline_rl.algorithms.efficientzero.learning:EfficientZero",
 }

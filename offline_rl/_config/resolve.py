@@ -1,6 +1,7 @@
 """From presets, a config file and `key=value` words to validated settings."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,8 @@ def traced(
         if name.lower() == AUTO:
             if "dataset" not in entry.settings_class.model_fields:
                 raise OfflineRLError(f"The preset auto reads a dataset, and {entry.name} has none. Try --preset quick.")
+            if not entry.settings_class.AUTOMATIC:
+                raise OfflineRLError(f"The preset auto has no rules for {entry.name}. Try --preset quick.")
             layers.append((BY_AUTO, dict(automatic or {})))
         elif layer := preset_values(entry, name):
             layers.append((f"in {_preset_path(name)}", layer))
@@ -77,6 +80,7 @@ def traced(
     for origin, layer in layers:
         for key, value in _for_algorithm(entry, layer, origin).items():
             values[key], origins[key] = value, origin
+    _refuse_unknown(entry, values, origins)
     if str(values.get("algorithm", entry.name)).lower() != entry.name.lower():
         raise OfflineRLError(
             f"algorithm={values['algorithm']} ({origins['algorithm']}) contradicts {entry.name}. Remove one of them."
@@ -127,20 +131,40 @@ def _for_algorithm(entry: Entry, layer: Mapping[str, Any], origin: str) -> dict[
         section, dot, rest = normal_key(written).partition(".")
         is_setting = not dot and section in entry.settings_class.model_fields
         if is_setting or (section not in own and section not in BUILT_IN):
-            shared[_known_key(entry, written, origin)] = value
+            shared[normal_key(written) if is_setting else written] = value
             continue
         entries = {rest: value} if dot else value or {}
         if not isinstance(entries, dict):
             raise OfflineRLError(f"{written!r} ({origin}) is a section. Put its settings on indented lines below it.")
-        owner = entry if section in own else find_algorithm(section)
-        own.get(section, {}).update({_known_key(owner, key, origin): item for key, item in entries.items()})
+        entries = {normal_key(key): item for key, item in entries.items()}
+        if section in own:
+            own[section] |= entries
+        else:
+            _refuse_unknown(find_algorithm(section), entries, dict.fromkeys(entries, origin))
     return functools.reduce(dict.__or__, own.values(), shared)
 
 
-def _known_key(entry: Entry, written: str, origin: str) -> str:
+def _refuse_unknown(entry: Entry, values: Mapping[str, Any], origins: Mapping[str, str]) -> None:
+    kind = entry.settings_class
+    if not (unknown := [key for key in values if key not in kind.model_fields]):
+        return
+    if kind.translated is not Settings.translated:
+        known = validated(kind, {key: value for key, value in values.items() if key not in unknown}, origins)
+        given = (pair for key in unknown for pair in _leaves(normal_key(key), values[key]))
+        if advice := list(filter(None, itertools.starmap(known.translated, given))):
+            raise OfflineRLError(f"{entry.name} has other names for its settings. {' '.join(advice)}")
+    raise _no_such_setting(entry, unknown[0], origins[unknown[0]])
+
+
+def _leaves(key: str, value: Any) -> list[tuple[str, Any]]:
+    """A config file's nested keys, joined by dots."""
+    if not isinstance(value, dict):
+        return [(key, value)]
+    return [leaf for name, item in value.items() for leaf in _leaves(f"{key}.{normal_key(name)}", item)]
+
+
+def _no_such_setting(entry: Entry, written: str, origin: str) -> OfflineRLError:
     key, fields = normal_key(written), entry.settings_class.model_fields
-    if key in fields:
-        return key
     if key == "dataset":
         hint = " It learns online: name an environment, as in env=Pendulum-v1."
     elif owners := [name for name, model in SETTINGS.items() if key in model.model_fields]:
@@ -149,6 +173,6 @@ def _known_key(entry: Entry, written: str, origin: str) -> str:
         hint = f" Did you mean {' or '.join(map(repr, ours))}?"
     else:
         hint = did_you_mean(key, fields)
-    raise OfflineRLError(
+    return OfflineRLError(
         f"{entry.name} has no setting {written!r} ({origin}).{hint} `offline-rl settings {entry.reference}` lists them."
     )

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
@@ -17,6 +17,7 @@ from offline_rl._config.values import (
     PositiveCount,
     Strict,
     Whole,
+    none_word,
 )
 
 Seed = Annotated[int, Field(ge=0, lt=2**32), Whole]
@@ -32,6 +33,12 @@ class Settings(Strict):
     """Other defaults for inherited settings, which keep their limits and descriptions."""
     FINETUNING: ClassVar[dict[str, Any]] = {}
     """Values that fine-tuning starts from, in place of the earlier run's."""
+    SIZES: ClassVar[tuple[str, ...]] = ()
+    """Its own settings that the weights' meaning depends on, and so that fine-tuning cannot change."""
+    ACTING: ClassVar[tuple[str, ...]] = ()
+    """Settings that only acting reads, which `eval`, `export-policy` and `load_policy` may therefore change."""
+    AUTOMATIC: ClassVar[bool] = True
+    """False if the rules of the preset `auto` do not suit the algorithm."""
 
     algorithm: str = ""
     """The algorithm that these settings are for."""
@@ -109,12 +116,12 @@ class Settings(Strict):
     @property
     def source(self) -> str:
         """The ID of the dataset, or of the environment for an algorithm that starts without one."""
-        return getattr(self, "dataset", None) or getattr(self, "env", "")
+        return getattr(self, "dataset", None) or getattr(self, "env", None) or ""
 
     @property
     def from_scratch(self) -> bool:
         """Whether the run starts with no dataset."""
-        return not hasattr(self, "dataset")
+        return not getattr(self, "dataset", None)
 
     @property
     def has_schedule(self) -> bool:
@@ -124,6 +131,10 @@ class Settings(Strict):
     def unused(self, discrete: bool, online: bool) -> set[str]:
         """The settings that do nothing in a run of this kind. They do not make it another method."""
         return set()
+
+    def translated(self, key: str, value: Any) -> str | None:
+        """What to write for another library's `key=value`, given these settings. None if the key is unknown."""
+        return None
 
 
 _default_values = functools.cache(lambda kind: kind.default_values())
@@ -233,6 +244,40 @@ class ScratchSettings(OnlineSettings):
 
     env: Annotated[str, Field(min_length=1, max_length=200)] = "Hopper-v5"
     """ID of the Gymnasium environment to learn in."""
+
+
+class DatasetOrEnvSettings(OfflineSettings, OnlineSettings):
+    """For an algorithm that learns either from a dataset or in an environment."""
+
+    dataset: Annotated[Annotated[str, AfterValidator(checked_id)] | None, Nullable] = None  # type: ignore[assignment]
+    """Dataset ID, to learn offline."""
+    env: Annotated[Annotated[str, Field(max_length=200)] | None, Nullable] = None
+    """ID of the Gymnasium environment to learn in, with no dataset. `normalize_observations` then defaults to false."""
+    environments: Annotated[int, Field(ge=1, le=1024), Whole] = 1
+    """Online: above 1, this many whole episodes are played together, and the updates that they earn come after."""
+    action_repeat: Annotated[int, Field(ge=1, le=1000), Whole] = 1
+    """With `env`: simulator steps that each action lasts, with their rewards summed."""
+    atari_screen: Annotated[Annotated[int, Field(ge=16, le=210), Whole] | None, Nullable] = None
+    """With `env`: use the usual Atari preprocessing, with grey frames of this side; `null` is none."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_defaults(cls, values: Any) -> Any:
+        no_statistics = {"normalize_observations": False} if none_word(values.get("env")) else {}
+        return _default_values(cls) | no_statistics | values
+
+    @model_validator(mode="after")
+    def _with_one_source(self) -> Self:
+        if self.dataset and self.env:
+            raise ValueError(f"dataset={self.dataset} and env={self.env} are both given. Set one of them to null.")
+        idle = ("action_repeat", "atari_screen") if self.dataset else ("validation_fraction", "best_fraction")
+        for key in (key for key in idle if self.source and getattr(self, key) != _default_values(type(self))[key]):
+            needed, given = ("env", "dataset") if self.dataset else ("dataset", "env")
+            raise ValueError(f"{key} goes with --{needed}, and this run has --{given}. Leave it out.")
+        return self
+
+    def unused(self, discrete: bool, online: bool) -> set[str]:
+        return super().unused(discrete, online) | (set() if online else {"environments"})
 
 
 class RecordedSettings(Settings):

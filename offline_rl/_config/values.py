@@ -21,7 +21,7 @@ def _whole_number(value: Any) -> Any:
     return int(number) if is_whole else value
 
 
-def _none_word(value: Any) -> Any:
+def none_word(value: Any) -> Any:
     return None if isinstance(value, str) and value.strip().lower() in ("", "null", "none", "~") else value
 
 
@@ -30,7 +30,7 @@ def _lower(value: Any) -> Any:
 
 
 Whole = BeforeValidator(_whole_number)
-Nullable = BeforeValidator(_none_word)
+Nullable = BeforeValidator(none_word)
 AnyCase = BeforeValidator(_lower)
 
 Count = Annotated[int, Field(ge=0, le=10**12), Whole]
@@ -63,3 +63,9 @@ def validated(model: type[Model], values: Mapping[str, Any], origins: Mapping[st
             f"{key}={values.get(key)} ({origins.get(key, 'not set')}) is not valid: {reason}."
             + (f" {key}: {meaning}" if meaning else "")
         ) from None
+
+
+def odd(value: int) -> int:
+    if value % 2 == 0:
+        raise ValueError("it must be odd")
+    return value

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import json
 import math
 import warnings
@@ -11,6 +12,7 @@ import gymnasium as gym
 
 from offline_rl._config.errors import OfflineRLError, first_line
 from offline_rl._config.manifest import Manifest, Spread
+from offline_rl._config.settings import Settings
 from offline_rl._data.simulation.matching import actions_out_of_bounds, require_same_spaces
 from offline_rl._data.simulation.packages import NoEnvironment, named_by_dataset, named_by_user, versions_behind
 from offline_rl._data.simulation.rewards import changed_reward
@@ -19,6 +21,7 @@ from offline_rl._data.space_fields import described
 from offline_rl._data.store import Store, fingerprint
 
 STEP_LIMIT_IF_NONE = 10_000
+ATARI_FRAMES = 108_000  # The usual half hour of play.
 # These learn statistics as they run, and a dataset does not save them.
 _ADAPTIVE_WRAPPERS = {"NormalizeObservation", "NormalizeReward"}
 
@@ -63,11 +66,43 @@ def registered_spec(name: str) -> dict[str, Any]:
         return spec | ({"entry_point": registered.entry_point} if isinstance(registered.entry_point, str) else {})
 
 
-def empty_dataset(name: str) -> Manifest:
+def preprocessed(spec: dict[str, Any], settings: Settings, training: bool = False) -> dict[str, Any]:
+    """The spec with the wrappers that a run's settings ask for. Atari's rewards are clipped only in training."""
+    if not (values := _preprocessing(settings)):
+        return spec
+    repeat, screen = values
+    wrappers: dict[str, dict[str, Any]] = {"RepeatAction": {"num_repeats": repeat}}
+    if screen:
+        if not str(spec.get("entry_point")).startswith("ale_py"):
+            raise NoEnvironment(f"{spec['id']} is no Atari game. Set atari_screen=null, or name one, as ALE/Pong-v5.")
+        if not importlib.util.find_spec("cv2"):
+            raise NoEnvironment("Atari preprocessing needs OpenCV: install the extra offline-rl[atari].")
+        plain = {"frameskip": 1, "repeat_action_probability": 0}
+        spec = spec | {"kwargs": spec["kwargs"] | plain, "max_episode_steps": ATARI_FRAMES}
+        wrappers = {"AtariPreprocessing": {"frame_skip": repeat, "screen_size": screen, "grayscale_newaxis": True}}
+        wrappers |= {"ClipReward": {"min_reward": -1, "max_reward": 1}} if training else {}
+    elif not hasattr(gym.wrappers, "RepeatAction"):
+        raise NoEnvironment(f"Gymnasium {gym.__version__} cannot repeat actions. Upgrade it, or set action_repeat=1.")
+    added = [{"name": one, "entry_point": f"gymnasium.wrappers:{one}", "kwargs": wrappers[one]} for one in wrappers]
+    earlier = spec.get("additional_wrappers")
+    if earlier is None and gym.spec(str(spec["id"]).rpartition(":")[2]).additional_wrappers:
+        raise NoEnvironment(f"The wrappers of {spec['id']} cannot be recorded. Repeat actions in one of its own.")
+    return spec | {"additional_wrappers": [*(earlier or ()), *added]}
+
+
+def _preprocessing(settings: Settings) -> tuple[int, int | None] | None:
+    """A user's own algorithm may have a setting of one of these names, but hardly of both."""
+    values: Any = tuple(getattr(settings, key, ...) for key in ("action_repeat", "atari_screen"))
+    return None if ... in values or values == (1, None) else values
+
+
+def empty_dataset(settings: Settings) -> Manifest:
     """What a run that learns from scratch records in place of a dataset: the environment and its spaces."""
-    spec = registered_spec(name)
+    registered = registered_spec(name := settings.source)
+    spec, scoring = (preprocessed(registered, settings, training) for training in (True, False))
+    specs = {"environment": spec, "eval_environment": None if scoring == spec else scoring}
     with build_environment(spec) as environment:
-        description = described(environment.observation_space, environment.action_space, environment=spec)
+        description = described(environment.observation_space, environment.action_space, **specs)
     return Manifest(
         **description.model_dump(),
         episodes=0,

@@ -15,24 +15,24 @@ from offline_rl._launch.planning import Planned, outdated
 from offline_rl._runs.folder import Run
 from offline_rl._runs.methods import read_method
 from offline_rl._runs.wandb_mirror import end_service, has_key
-from offline_rl._training.requirements import manifest_of, require_trainable, warn_of_faults
+from offline_rl._training.requirements import manifest_of, origin_of, require_trainable, warn_of_faults
 
 
-def checked_datasets(grid: Sequence[Settings]) -> dict[str, Manifest]:
-    """Fetch every dataset, since nodes may have no network."""
-    datasets = {source: manifest_of(settings) for source, settings in {s.source: s for s in grid}.items()}
+def checked_datasets(grid: Sequence[Settings]) -> list[Manifest]:
+    """The dataset of each run. All are fetched here, since nodes may have no network."""
+    datasets = {origin: manifest_of(settings) for origin, settings in {origin_of(s): s for s in grid}.items()}
     for settings in grid:
-        require_trainable(settings, datasets[settings.source])
+        require_trainable(settings, datasets[origin_of(settings)])
     for dataset in datasets.values():
         warn_of_faults(dataset)
-    for dataset_id in dict.fromkeys(settings.source for settings in grid if settings.eval_episodes):
-        if reason := why_no_environment(datasets[dataset_id]):
+    for origin in dict.fromkeys(origin_of(settings) for settings in grid if settings.eval_episodes):
+        if reason := why_no_environment(datasets[origin]):
             warn(f"{reason} Its runs will not be evaluated.")
     if any(settings.wandb for settings in grid):
         if not has_key():
             warn("W&B has no API key here, so the runs log offline. Upload them later with `offline-rl sync`.")
         end_service()
-    return datasets
+    return [datasets[origin_of(settings)] for settings in grid]
 
 
 def stored_datasets(existing: Sequence[Run], sources: Collection[str]) -> dict[str, Manifest]:

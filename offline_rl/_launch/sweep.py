@@ -139,12 +139,12 @@ def _prepared(points: Sequence[Point], folder: Path) -> Iterator[tuple[list[Plan
     datasets = preflight.checked_datasets([point.settings for point in points])
     with file_lock(folder / JOBS_FOLDER / ".lock"):
         existing = runs_in(folder)
-        preflight.require_same_data(existing, datasets)
+        preflight.require_same_data(existing, {p.settings.source: one for p, one in zip(points, datasets, strict=True)})
         planned = plan(points, folder, existing)
         preflight.tell_of_changes(planned, existing, folder)
         for run in outdated(planned, existing):
             forget_method(run)
-        runs = [_ready(entry, datasets[entry.settings.source]) for entry in planned]
+        runs = [_ready(entry, dataset) for entry, dataset in zip(planned, datasets, strict=True)]
         yield planned, [run for run, entry in zip(runs, planned, strict=True) if entry.to_start]
 
 

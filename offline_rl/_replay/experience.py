@@ -55,6 +55,9 @@ class Experience(Transitions):
             return positions
         return positions + (self.rows - 1 - positions) // self.size * self.size
 
+    def positions_of(self, rows: Tensor) -> Tensor:
+        return rows % self.size
+
     def _returns(self, name: str) -> Tensor:
         return self._to_go[name]
 

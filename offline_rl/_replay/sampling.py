@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offline_rl._batch import Rows, concatenated
+from offline_rl._batch import BatchSpec, Rows, concatenated
 from offline_rl._config.settings import CriticSettings
 from offline_rl._random import Random
 from offline_rl._replay.priorities import EXPONENTS, Priorities
@@ -32,15 +32,34 @@ class Pool:
 class UniformSampler:
     def __init__(self, pools: list[Pool]) -> None:
         self.pools = [pool for pool in pools if pool.rows]
+        self._drawn: list[tuple[Priorities | None, np.ndarray]] = []
 
     def uniform(self, random: Random, factor: int = 1) -> Rows:
         return concatenated([pool.transitions.sample(factor * pool.rows, random) for pool in self.pools])
 
+    def admit(self, positions: np.ndarray) -> None:
+        """New experience has taken these positions."""
+        for priorities in self.pools[-1].priorities:
+            priorities.admit(positions)
+
+    def refresh(self, scores: Tensor | None) -> None:
+        """Take the scores of the rows that were last drawn by priority."""
+        if scores is None:
+            return
+        sizes = [len(positions) for _, positions in self._drawn]
+        for (priorities, positions), part in zip(self._drawn, scores.cpu().reshape(-1).split(sizes), strict=True):
+            if priorities:
+                priorities.update(positions, part.numpy())
+
+    def _named(self) -> dict[str, Priorities]:
+        return {f"priorities{n}.{k}": one for n, pool in enumerate(self.pools) for k, one in enumerate(pool.priorities)}
+
     def state(self) -> dict[str, Tensor]:
-        return {}
+        return {f"{name}.{key}": value for name, one in self._named().items() for key, value in one.state().items()}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        pass
+        for name, priorities in self._named().items():
+            priorities.restore(with_prefix(f"{name}.", tensors))
 
 
 class PrioritisedSampler(UniformSampler):
@@ -52,7 +71,6 @@ class PrioritisedSampler(UniformSampler):
         self.first_exponent = usual[1] if settings.importance_exponent == "auto" else settings.importance_exponent
         for pool in self.pools:
             pool.priorities = [Priorities(pool.capacity, exponent) for _ in range(critics)]
-        self._drawn: list[tuple[Priorities, np.ndarray]] = []
 
     def candidates(self, random: Random, progress: float) -> tuple[Rows, Tensor]:
         """A block of rows for each critic, and their importance weights [K, M]. `progress` goes from 0 to 1."""
@@ -67,12 +85,6 @@ class PrioritisedSampler(UniformSampler):
                 weights.append(importance)
         return concatenated(batches), torch.from_numpy(np.concatenate(weights)).float().view(self.critics, -1)
 
-    def refresh(self, scores: Tensor) -> None:
-        """Take the scores [K, M] of the last candidates."""
-        parts = scores.cpu().reshape(-1).split([len(positions) for _, positions in self._drawn])
-        for (priorities, positions), part in zip(self._drawn, parts, strict=True):
-            priorities.update(positions, part.numpy())
-
     def score_all(self, transitions: Transitions, score: Callable[[Rows], Tensor]) -> None:
         """Offline no row is ever new, so from a constant start those not yet drawn would starve as errors grow."""
         for pool in (pool for pool in self.pools if pool.transitions is transitions):
@@ -81,12 +93,61 @@ class PrioritisedSampler(UniformSampler):
                 for priorities, row in zip(pool.priorities, scores.cpu().numpy(), strict=True):
                     priorities.update(positions.numpy(), row)
 
-    def _named(self) -> dict[str, Priorities]:
-        return {f"priorities{n}.{k}": one for n, pool in enumerate(self.pools) for k, one in enumerate(pool.priorities)}
+
+class RememberingSampler(UniformSampler):
+    """Keeps an algorithm's notes on each row, and its priority for each row of new experience.
+
+    A dataset's rows are drawn uniformly: none is ever new, so those not yet drawn would starve as errors grow.
+    """
+
+    def __init__(self, pools: list[Pool], spec: BatchSpec) -> None:
+        super().__init__(pools)
+        self.spec = spec
+        self._notes = [np.zeros((pool.capacity, spec.notes), np.float32) for pool in self.pools]
+        self._noted: list[np.ndarray] = []
+        for pool in self.pools:
+            if spec.priority_exponent and pool.transitions.columns.capacity:
+                pool.priorities = [Priorities(pool.capacity, spec.priority_exponent)]
+
+    def uniform(self, random: Random, factor: int = 1) -> Rows:
+        self._drawn, self._noted, batches = [], [], []
+        for pool, notes in zip(self.pools, self._notes, strict=True):
+            data, priorities = pool.transitions, next(iter(pool.priorities), None)
+            if priorities:
+                uniforms = random.precise_uniform(pool.rows).numpy()
+                positions, weights = priorities.draw(uniforms, data.count, self.spec.importance_exponent)
+            else:
+                positions, weights = random.integers(data.count, pool.rows).numpy(), np.ones(pool.rows)
+            self._drawn.append((priorities, positions))
+            rows = data.batch(data.rows_at(torch.from_numpy(positions)), random)
+            if self.spec.notes:
+                self._noted.append(data.positions_of(rows.pop("row")).numpy())
+                rows["notes"] = torch.from_numpy(notes[self._noted[-1]])
+            if self.spec.priority_exponent:
+                weight = torch.from_numpy(weights / weights.max()).float()
+                rows["weight"] = weight[:, None].expand(-1, self.spec.window) if self.spec.window else weight
+            batches.append(rows)
+        return concatenated(batches)
+
+    def keep(self, before: Tensor, after: Tensor) -> None:
+        """Store the notes of the last batch that changed. A row may be in it twice, and have changed only once."""
+        changed, values = (before != after).any(dim=-1), after.float()
+        sizes = [len(positions) for positions in self._noted]
+        for notes, positions, part, new in zip(
+            self._notes, self._noted, values.split(sizes), changed.split(sizes), strict=True
+        ):
+            notes[positions[new.numpy()]] = part[new].numpy()
+
+    def admit(self, positions: np.ndarray) -> None:
+        super().admit(positions)
+        self._notes[-1][positions] = 0
 
     def state(self) -> dict[str, Tensor]:
-        return {f"{name}.{key}": value for name, one in self._named().items() for key, value in one.state().items()}
+        used = (notes[: pool.transitions.count] for pool, notes in zip(self.pools, self._notes, strict=True))
+        return super().state() | {f"notes{n}": torch.tensor(one) for n, one in enumerate(used) if one.size}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        for name, priorities in self._named().items():
-            priorities.restore(with_prefix(f"{name}.", tensors))
+        super().restore(tensors)
+        for number, notes in enumerate(self._notes):
+            if (saved := tensors.get(f"notes{number}")) is not None:
+                notes[: len(saved)] = saved.numpy()

@@ -1,4 +1,4 @@
-"""Batches in training units, holding what an algorithm declared: transitions, windows and goals."""
+"""Batches in training units, holding what an algorithm declared: transitions, windows, sequences and goals."""
 
 import copy
 import dataclasses
@@ -38,7 +38,10 @@ class BatchOptions:
 
     @classmethod
     def of(cls, settings: Settings, dataset: Manifest, spec: BatchSpec, online: bool = False) -> "BatchOptions":
-        shift, n_step = getattr(settings, "reward_shift", 0), getattr(settings, "n_step", 1)
+        shift, n_step = (
+            getattr(settings, "reward_shift", 0),
+            spec.chunk if spec.chunk > 1 else getattr(settings, "n_step", 1),
+        )
         scale = reward_scale_of(settings, dataset)
         # New experience may earn what the log never did.
         bounded = getattr(settings, "bounded_targets", False) and not online
@@ -75,6 +78,9 @@ class Transitions:
     def rows_at(self, positions: Tensor) -> Tensor:
         return positions if self.allowed is None else self.allowed[positions]
 
+    def positions_of(self, rows: Tensor) -> Tensor:
+        return rows if self.allowed is None else torch.searchsorted(self.allowed, rows.contiguous())
+
     def sample(self, size: int, random: Random) -> Rows:
         """Uniformly, with replacement."""
         return self.batch(self.rows_at(random.integers(self.count, size)), random)
@@ -84,12 +90,22 @@ class Transitions:
         spec, columns, size = self.options.spec, self.columns, rows.shape[-1]
         if spec.goals and not random:
             random = Random(torch.zeros(rows.shape[:-1], dtype=torch.int64, device=rows.device))
-        moves = [self._moves(size, spec.window or 1, random) for _ in range(2)]
+        moves = [self._moves(size, spec.length, random) for _ in range(2)]
+        if spec.sequence:
+            return self._sequences(rows, spec.sequence, moves[0])
         found: Rows = {}
         if spec.window:
             steps, last = rows[..., None] + torch.arange(spec.window, device=rows.device), columns.last_rows(rows)
             found["mask"], rows = (steps <= last[..., None]).flatten(-2), steps.minimum(last[..., None]).flatten(-2)
         found |= {"observation": self._observations(rows, False, moves[0]), "action": self._actions(rows)}
+        if spec.chunk > 1:
+            ahead, last = rows[..., None] + torch.arange(spec.chunk, device=rows.device), columns.last_rows(rows)
+            found["action"] = self._actions(ahead.minimum(last[..., None])).flatten(rows.dim())
+            found["chunk_mask"] = ahead <= last[..., None]
+        if spec.notes:
+            found["row"] = rows
+        if "reward" in spec.fields:
+            found["reward"] = self.options.scaled(columns.take(columns.reward, rows))[..., None]
         if {"next", "done", "next_action"} & set(spec.fields):
             found |= self._outcomes(rows, moves[1])
         for name in ("return_to_go", "episode_return_to_go"):
@@ -104,6 +120,30 @@ class Transitions:
         if spec.window:
             return {name: values.unflatten(rows.dim() - 1, (size, spec.window)) for name, values in found.items()}
         return found
+
+    def _sequences(self, first: Tensor, length: int, moves: dict[int, Tensor]) -> Rows:
+        """A step gives the observation that it led to. One that begins an episode gives its own observation before."""
+        columns, slots = self.columns, torch.arange(length, device=first.device)
+        steps = self.rows_at((self.positions_of(first)[..., None] + slots) % self.count)
+        begins = ((steps == columns.first_rows(steps)) | (steps != steps.roll(1, dims=-1) + 1)) & (slots > 0)
+        arrivals = slots + begins.cumsum(dim=-1)
+        which = torch.searchsorted(arrivals, slots.expand_as(steps).contiguous())
+        rows, arrives = steps.gather(-1, which).flatten(-2), (arrivals.gather(-1, which) == slots).flatten(-2)
+
+        before, after = (self._observations(rows, following, moves) for following in (False, True))
+        action = self._actions(rows)
+        scalars = {
+            "reward": self.options.scaled(columns.take(columns.reward, rows)) * arrives,
+            "terminated": columns.take(columns.terminated, rows) & arrives,
+            "is_first": ~arrives | (slots == 0).expand_as(steps).flatten(-2),
+            "is_last": (rows == columns.last_rows(rows)) & arrives,
+        }
+        found = {
+            "observation": torch.where(arrives[..., None], after, before),
+            "action": action * (arrives[..., None] if action.is_floating_point() else arrives),
+        }
+        found |= {name: values[..., None] for name, values in scalars.items()}
+        return {name: values.unflatten(rows.dim() - 1, steps.shape[-2:]) for name, values in found.items()}
 
     def _outcomes(self, rows: Tensor, moves: dict[int, Tensor]) -> Rows:
         """What follows from each row's action, over up to `n_step` steps."""

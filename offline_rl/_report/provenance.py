@@ -106,7 +106,7 @@ def command_of(run: Run) -> str:
 def _stages(run: Run, values: dict[str, Any], parent: Parent | None, out: str | None) -> list[list[str]]:
     """The arguments of a `train`, and of each `finetune` after it."""
     inherited = run.default_settings() | (parent.settings if parent else {})
-    source = "dataset" if "dataset" in values else "env"
+    source = "dataset" if values.get("dataset") else "env"
     apart = (*OPERATIONAL, "algorithm", "code", source, "seed")
     words = ["--seed", str(values["seed"]), *(["--out", out] if out else [])] + [
         f"{key}={as_text(value)}"

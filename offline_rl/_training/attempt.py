@@ -11,7 +11,7 @@ import torch
 
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.messages import amount, copied_to, note, warn
-from offline_rl._config.settings import as_text
+from offline_rl._config.settings import DatasetOrEnvSettings, as_text
 from offline_rl._data.environment import NoEnvironment, environment_warnings, simulator_versions
 from offline_rl._data.store import Store
 from offline_rl._envs.evaluation import Evaluator
@@ -19,6 +19,7 @@ from offline_rl._runs import data_return, tensorboard_mirror, wandb_mirror
 from offline_rl._runs.folder import Run
 from offline_rl._training.building import ignored_settings
 from offline_rl._training.compatibility import grouped, why_alone
+from offline_rl._training.exploring import env_steps_before
 from offline_rl._training.grouping import populations
 from offline_rl._training.hardware import choose_device, choose_threads, tuned
 from offline_rl._training.learner import Learner, TrainingData
@@ -74,7 +75,10 @@ class Attempt:
             with self._failing_alone(run):
                 # A population does the training on a GPU, even of one run, wherever it can.
                 on_host = not why_alone(run.settings, run.is_online)
-                learners.append(Learner(run, run.algorithm(), data, CPU if on_host else device))
+                learner = Learner(run, run.algorithm(), data, CPU if on_host else device)
+                if learner.device != device and learner.algorithm.draws_alone:
+                    learner = Learner(run, run.algorithm(), data, device)
+                learners.append(learner)
         try:
             for group in list(populations(learners, on_gpu=device.type == "cuda")):
                 _go_back_in_step([learner.run for learner in group])
@@ -131,6 +135,7 @@ class Attempt:
             f"{start} {run.settings.algorithm} on {_described(run)} in {run.path}; {device}, "
             f"threads={torch.get_num_threads()}, reward_scale={learner.options.reward_scale:.4g}{together}"
         )
+        _note_derived_sizes(learner)
         _note_idle_settings(learner)
         resources.enter_context(wandb_mirror.mirrored(run))
         resources.enter_context(tensorboard_mirror.mirrored(run))
@@ -185,6 +190,22 @@ def _record_attempt(monitor: Monitor, device: torch.device, members: int) -> Non
         monitor.progress.best_return, monitor.progress.best_weights = None, {}
     facts = {"step": step, "time": time.time(), "host": platform.node(), "pid": os.getpid()}
     run.attempts.replace([*attempts, facts | {"reward_scale": monitor.learner.options.reward_scale} | setup])
+
+
+def _note_derived_sizes(learner: Learner) -> None:
+    """The quantities that other libraries take as settings, for an algorithm that may learn either way."""
+    if not isinstance(settings := learner.settings, DatasetOrEnvSettings):
+        return
+    weights = sum(weight.numel() for weight in learner.algorithm.parameters() if weight.requires_grad)
+    replayed = settings.batch_size * learner.options.spec.length
+    text = f"{weights:,} weights; {settings.steps:,} updates of {replayed:,} replayed steps each"
+    if learner.explorer:
+        steps = env_steps_before(settings.steps, settings)
+        text += (
+            f"; {steps:,} agent steps, which are {steps * settings.action_repeat:,} environment steps; "
+            f"{replayed * settings.updates_per_env_step:,.6g} replayed steps for each agent step"
+        )
+    note(f"{text}.")
 
 
 def _note_idle_settings(learner: Learner) -> None:

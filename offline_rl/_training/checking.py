@@ -1,6 +1,7 @@
 """Trying an algorithm on made-up data, to find mistakes that break resuming, CUDA graphs or populations."""
 
 import contextlib
+import copy
 import pickle
 import random
 import traceback
@@ -22,11 +23,13 @@ from offline_rl._config.settings import Settings
 from offline_rl._config.spaces import SpaceField
 from offline_rl._random import Stream
 from offline_rl._replay.columns import Columns
+from offline_rl._replay.sampling import Pool, RememberingSampler, UniformSampler
 from offline_rl._replay.transitions import BatchOptions, Transitions
 from offline_rl._replay.units import Scalers
 from offline_rl._training.building import build_algorithm, form_for
 from offline_rl._training.stacking import places_of_weights, substituted
 from offline_rl._training.updater import Updater
+from offline_rl.algorithms import DataSummary
 from offline_rl.policies.files import weights_of
 from offline_rl.policies.scalers import ActionScaler, ObservationScaler
 
@@ -62,14 +65,24 @@ class Trial:
         observations = ObservationScaler([SpaceField(kind="box", shape=(OBSERVATIONS,))], settings.frame_stack)
         scalers = Scalers(observations, ActionScaler([field]))
 
-        self.algorithm = build_algorithm(entry.algorithm, settings, scalers.spaces).to(device)
-        n_step = getattr(settings, "n_step", 1)
-        options = BatchOptions(settings.discount, n_step=n_step, longest_n_step=n_step, spec=self.algorithm.needs)
+        self.algorithm = build_algorithm(entry.algorithm, settings, scalers.spaces)
+        with torch.no_grad():
+            self.algorithm.fit_to_data(DataSummary(-1, 1, observations.mean, observations.std))
+        # `prepare` reads values, which the fake device lacks.
+        preparing = self.algorithm if device == CPU else copy.deepcopy(self.algorithm)
+        self._preparer = Updater(preparing, Stream(1))
+        self.algorithm.to(device)
+        needs = self.algorithm.needs
+        n_step = needs.chunk if needs.chunk > 1 else getattr(settings, "n_step", 1)
+        options = BatchOptions(settings.discount, n_step=n_step, longest_n_step=n_step, spec=needs)
         self.data, self.device = Transitions(columns, scalers, options), device
         self.updater = Updater(self.algorithm, Stream(1, device))
 
     def batch(self, number: int) -> dict[str, Tensor]:
-        rows = self.data.sample(self.algorithm.settings.batch_size, Stream(2).at(number))
+        pools, needs = [Pool(self.data, self.algorithm.settings.batch_size, self.data.count)], self.algorithm.needs
+        sampler = RememberingSampler(pools, needs) if needs.remembers_rows else UniformSampler(pools)
+        torch.default_generator.manual_seed(number)
+        rows = self._preparer.prepared(sampler.uniform(Stream(2).at(number)), Stream(3).at(number))
         return {name: values.to(self.device) for name, values in rows.items()}
 
     def update(self, number: int, mode: contextlib.AbstractContextManager[Any] | None = None) -> None:
@@ -116,7 +129,7 @@ def _mistakes(entry: Entry, settings: Settings, discrete: bool) -> Iterator[str]
         yield "Its operations differ between updates, which a CUDA graph cannot follow. Use `self.every(n)`."
     yield from _untrained(trial, start)
     if (fault := _device_fault(Trial(entry, settings, discrete, FAKE_DEVICE))) or (
-        trial.algorithm.batchable and (fault := _vmap_fault(trial))
+        trial.algorithm.batchable and not trial.algorithm.draws_alone and (fault := _vmap_fault(trial))
     ):
         yield fault
 

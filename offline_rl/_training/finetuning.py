@@ -42,7 +42,7 @@ def create_finetuning(parent: Run, overrides: Mapping[str, Any], config: Path | 
         raise OfflineRLError(f"{parent.path} already learned online. Go on with `offline-rl resume RUN steps=N`.")
     inherited = earlier.model_dump() | earlier.FINETUNING
     settings = resolve(entry, overrides, config=config, base=inherited)
-    if changed := [key for key in INHERITED if getattr(settings, key, None) != inherited.get(key)]:
+    if changed := [key for key in (*INHERITED, *earlier.SIZES) if getattr(settings, key, None) != inherited.get(key)]:
         raise OfflineRLError(f"{changed[0]} cannot change in fine-tuning. Leave it out, or train a new run with it.")
     if out:
         require_unused(out)

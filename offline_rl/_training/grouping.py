@@ -47,7 +47,7 @@ def _one_by_one(learners: Sequence[Learner], reason: str) -> list[list[Learner]]
 
 
 def _obstacle(learner: Learner, count: int, on_gpu: bool) -> str | None:
-    if not learner.algorithm.batchable:
+    if not learner.algorithm.batchable or learner.algorithm.draws_alone:
         return "the algorithm cannot be batched"
     if type(optimiser := learner.updater.optimiser) not in _ELEMENTWISE:
         return f"{type(optimiser).__name__} cannot step stacked weights"

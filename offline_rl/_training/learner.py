@@ -15,18 +15,18 @@ from offline_rl._random import Random, Stream
 from offline_rl._replay.columns import Columns
 from offline_rl._replay.experience import Experience
 from offline_rl._replay.holdout import best_mask, held_out_mask, rows_of
-from offline_rl._replay.sampling import Pool, PrioritisedSampler, UniformSampler
+from offline_rl._replay.sampling import Pool, PrioritisedSampler, RememberingSampler, UniformSampler
 from offline_rl._replay.transitions import MOST_VALUES_AHEAD, BatchOptions, Transitions
 from offline_rl._replay.units import Scalers
 from offline_rl._runs.folder import Run
 from offline_rl._tensor_files import with_prefix
 from offline_rl._training.building import Seeds, build_algorithm, moved
-from offline_rl._training.exploring import Explorer, env_steps_before
+from offline_rl._training.exploring import Explorer, env_steps_before, explorer_for, most_env_steps
 from offline_rl._training.graphs import Graphs
 from offline_rl._training.prioritised import scores_of, td_rows
 from offline_rl._training.requirements import held_out_episodes
 from offline_rl._training.updater import Updater
-from offline_rl.algorithms import CriticAlgorithm
+from offline_rl.algorithms import CriticAlgorithm, DataSummary
 from offline_rl.policies.policy import PolicyModule
 
 
@@ -54,6 +54,10 @@ class Learner:
         self.seeds, dataset = Seeds.of(settings.seed), run.record.dataset
         scalers = data.transitions.scalers if data else Scalers.fitted(dataset, None, None, settings.frame_stack)
         self.algorithm = moved(build_algorithm(entry.algorithm, settings, scalers.spaces), device)
+        if data:
+            statistics = scalers.observations.mean, scalers.observations.std
+            with torch.no_grad():
+                self.algorithm.fit_to_data(DataSummary(dataset.returns.min, dataset.returns.max, *statistics))
         on_device = scalers if device.type == "cpu" else scalers.on(device)
         self.policy = PolicyModule(self.algorithm.actor, on_device.observations, on_device.actions)
         self.options = BatchOptions.of(settings, dataset, self.algorithm.needs, run.is_online)
@@ -63,14 +67,16 @@ class Learner:
         self.explorer: Explorer | None = None
         if run.is_online:
             online = cast(OnlineSettings, settings)
-            size = min(online.replay_size, env_steps_before(settings.steps, online))
+            size = min(online.replay_size, most_env_steps(online, dataset))
             experience = Experience(scalers, self.options, size, run.experience_path)
-            self.explorer = Explorer(online, dataset, self.policy, experience, self.seeds.acting)
+            self.explorer = explorer_for(online)(online, dataset, self.policy, experience, self.seeds.acting)
         self.sampler, self.row_stream = self._sampler(), Stream(self.seeds.rows)
         self.updater = Updater(self.algorithm, Stream(self.seeds.noise, device))
+        self._preparing = Stream(self.seeds.acting + 1, device)
         self.graphs = Graphs(device, self.updater.state)
-        values = settings.batch_size * (self.options.spec.window or 1) * self.policy.spaces.observation_size
-        self._batches_at_once = 1 if self.explorer or self.resamples else min(MOST_VALUES_AHEAD // values, 64)
+        values = settings.batch_size * self.options.spec.length * self.policy.spaces.observation_size
+        one_by_one = self.explorer or self.resamples or self.algorithm.draws_alone
+        self._batches_at_once = 1 if one_by_one else min(MOST_VALUES_AHEAD // values, 64)
         self._drawn: dict[int, Rows] = {}
 
     @property
@@ -86,6 +92,8 @@ class Learner:
             size -= logged
         if self.explorer:
             pools.append(Pool(self.explorer.experience, size, self.explorer.experience.size))
+        if self.algorithm.needs.remembers_rows:
+            return RememberingSampler(pools, self.algorithm.needs)
         if not getattr(self.settings, "priority", None):
             return UniformSampler(pools)
         algorithm = cast(CriticAlgorithm, self.algorithm)
@@ -100,13 +108,22 @@ class Learner:
             inputs = (self._batch_drawn_ahead(),)
         else:
             random = self.row_stream.at(self.step)
-            inputs = self.sampler.uniform(random), *(self._candidates(random) if self.resamples else ())
+            inputs = self._prepared(self.sampler.uniform(random)), *(self._candidates(random) if self.resamples else ())
         number = self.step + 1
         variant = self.updater.variant(number, 1) if self.graphs.capture else None
         scores = self.graphs.run(variant, self.seeds.noise + number, self._update, *inputs)
-        if isinstance(self.sampler, PrioritisedSampler):
+        if any(pool.priorities for pool in self.sampler.pools):
             self.sampler.refresh(scores)
         self.step = number
+
+    def _prepared(self, rows: Rows) -> Rows:
+        if not self.algorithm.draws_alone:
+            return rows
+        torch.default_generator.manual_seed(self.seeds.rows + self.step)  # A user's `prepare` may draw from it.
+        prepared = self.updater.prepared(rows, self._preparing.at(self.step))
+        if self.algorithm.needs.notes:
+            cast(RememberingSampler, self.sampler).keep(rows["notes"], prepared["notes"].cpu())
+        return prepared
 
     def _batch_drawn_ahead(self) -> Rows:
         """A batch follows from its update's number alone, so drawing many at once only spares their overhead."""
@@ -127,10 +144,9 @@ class Learner:
     def _explore(self, explorer: Explorer, on_step: Callable[[], None]) -> None:
         experience = explorer.experience
         while experience.rows < env_steps_before(self.step + 1, explorer.settings):
-            on_step()
-            for priorities in self.sampler.pools[-1].priorities:
-                priorities.admit(np.array([experience.rows % experience.size]))
-            if (episode_return := explorer.step()) is not None:
+            first, returns = experience.rows, explorer.step(on_step)
+            self.sampler.admit(np.arange(first, experience.rows) % experience.size)
+            for episode_return in returns:
                 self.updater.means.add({"episode_return": torch.tensor(episode_return, device=self.device)})
 
     def _candidates(self, random: Random) -> tuple[Rows, Tensor]:

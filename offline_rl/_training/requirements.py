@@ -25,11 +25,18 @@ MOST_GAPS = 0.1
 
 
 def manifest_of(settings: Settings) -> Manifest:
+    if not settings.source:
+        raise OfflineRLError(f"{settings.algorithm} has nothing to learn from. Add --dataset ID, or --env ID.")
     if not settings.from_scratch:
         return fetch(settings.source).manifest
     from offline_rl._data.environment import empty_dataset
 
-    return empty_dataset(settings.source)
+    return empty_dataset(settings)
+
+
+def origin_of(settings: Settings) -> tuple[Any, ...]:
+    """Equal for settings that have the same `manifest_of`."""
+    return settings.source, *(getattr(settings, key, None) for key in ("action_repeat", "atari_screen"))
 
 
 def store_of(run: Run) -> Store | None:

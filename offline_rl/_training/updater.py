@@ -9,6 +9,8 @@ from torch import Tensor
 
 from offline_rl._batch import Rows, as_tensordict
 from offline_rl._config.errors import OfflineRLError
+from offline_rl._envs.agents import evaluation_mode
+from offline_rl._importance import LEAST_SCORE
 from offline_rl._random import Random, Stream
 from offline_rl._tensor_files import with_prefix
 from offline_rl._training.means import Means
@@ -55,6 +57,12 @@ class Updater:
             self.means.add(metrics)
         return scores
 
+    def prepared(self, rows: Rows, random: Random) -> Rows:
+        """The rows with what the algorithm's `prepare` adds, on its device."""
+        rows = {name: values.to(self.device) for name, values in rows.items()}
+        with torch.no_grad(), evaluation_mode(self.algorithm):
+            return rows | self.algorithm.prepare(as_tensordict(rows), random)
+
     def variant(self, first: int, count: int) -> Hashable:
         """Equal for two stretches of updates that run the same operations."""
         periods = sorted(self.algorithm._periods)
@@ -71,11 +79,13 @@ class Updater:
                 part, scores = prioritised_losses(cast(CriticAlgorithm, algorithm), candidates, importance, random)
             _backward(add_part(of_sampler, part))
         for part in self.parts(rows, random):
-            if scores is not None and "td_loss" in part[0]:
+            if of_sampler and "td_loss" in part[0]:
                 raise OfflineRLError(
                     f"{algorithm.settings.algorithm} gives a td_loss although its sampler trains that term. Use "
                     "`self.td_losses`, or leave the term out unless `self.fits_td_target`."
                 )
+            if algorithm.needs.priority_exponent and "priority" in part[1]:
+                scores = part[1].pop("priority").detach() + LEAST_SCORE
             _backward(add_part(metrics, part))
         return of_sampler | metrics, scores
 

@@ -4,13 +4,14 @@ from offline_rl._batch import BatchSpec, Goals
 from offline_rl._config.settings import (
     ActorSettings,
     CriticSettings,
+    DatasetOrEnvSettings,
     OfflineSettings,
     OnlineSettings,
     ScratchSettings,
     Settings,
 )
 from offline_rl._random import Random
-from offline_rl.algorithms.base import Algorithm, CriticAlgorithm
+from offline_rl.algorithms.base import Algorithm, CriticAlgorithm, DataSummary
 from offline_rl.algorithms.bc import BC, BCSettings
 from offline_rl.algorithms.cql import CQL, CQLSettings
 from offline_rl.algorithms.iql import IQL, IQLSettings
@@ -32,6 +33,8 @@ __all__ = [
     "CQLSettings",
     "CriticAlgorithm",
     "CriticSettings",
+    "DataSummary",
+    "DatasetOrEnvSettings",
     "Goals",
     "IQLSettings",
     "OfflineSettings",

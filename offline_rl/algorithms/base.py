@@ -1,6 +1,7 @@
 """The base classes of every algorithm, which are all that the training loop knows of one."""
 
 import copy
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl._batch import Batch, BatchSpec
+from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.settings import CriticSettings, Settings
 from offline_rl._random import Random
 from offline_rl.nets import Actor, Architecture, Critics, DiscreteCritics, Spaces
@@ -18,6 +20,15 @@ Metrics = dict[str, Tensor]
 Losses = tuple[Metrics, Metrics]
 """The losses to minimise, and other metrics to log. Each is a single number."""
 Trained = TypeVar("Trained", bound=nn.Module)
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSummary:
+    lowest_return: float
+    highest_return: float
+    observation_mean: Tensor
+    observation_std: Tensor
+    """What the numbers of one frame were normalised with."""
 
 
 class Algorithm(nn.Module):
@@ -67,6 +78,21 @@ class Algorithm(nn.Module):
     def actor_architecture(self) -> Architecture:
         settings: Any = self.settings
         return self.architecture(settings.actor_layers, settings.actor_layer_norm)
+
+    def fit_to_data(self, data: DataSummary) -> None:
+        """Runs before the first update, if there is a dataset. Keep what is needed of it in buffers."""
+
+    def prepare(self, batch: Batch, random: Random) -> dict[str, Tensor]:
+        """Entries to add to the batch, for work such as a search. Unlike `losses`, it may branch on tensors' values.
+
+        It runs without gradients, in evaluation mode. The entry `notes` is stored, if `needs` asks for notes.
+        """
+        return {}
+
+    @property
+    def draws_alone(self) -> bool:
+        """Whether its batches depend on its weights, so that they cannot be drawn ahead or for several runs."""
+        return self.needs.remembers_rows or type(self).prepare is not Algorithm.prepare
 
     def draw_noise(self, batch: Batch, random: Random) -> Any:
         """What `losses` gets as `noise`. By default that is the source of random numbers itself."""
@@ -118,8 +144,25 @@ class Algorithm(nn.Module):
             return {}
         return {"action_error": action_errors(self.actor.act(batch["observation"]), batch["action"])}
 
+    def predictions(self, episode: Batch, random: Random) -> dict[str, tuple[Tensor, Tensor]]:
+        """For the report: by name, what a model predicts and what really happened, as [T] or [T, height, width, C].
+
+        `episode` is an episode's first transitions, in order, with `return_to_go`.
+        """
+        return {}
+
     def _after_step(self) -> None:
         """The built-in work after a step. Unlike `after_update`, it runs on a population's stacked weights at once."""
+
+
+def warmup(updates: int) -> Callable[[Tensor], Tensor]:
+    """A factor on a learning rate that rises from 0 to 1 over this many updates."""
+    return lambda done: (done / updates).clamp(max=1) if updates else torch.ones_like(done)
+
+
+def require_one_kind_of_action(what: str, spaces: Spaces) -> None:
+    if spaces.action_parts and not spaces.discrete:
+        raise OfflineRLError(f"{what} cannot learn an action that mixes numbers and choices. Train iql, cql or bc.")
 
 
 def action_errors(ours: Tensor, logged: Tensor) -> Tensor:

@@ -36,6 +36,14 @@ class Actor(nn.Module):
         """An action for each episode, and the new memory. `reward` [B] is the last step's, raw, and 0 at the start."""
         return (self.sample(observation, random) if explore else self.act(observation)), state
 
+    def took(self, state: State, action: Tensor) -> State:
+        """The memory after `step`, given the action that was really taken. Exploring may have chosen another."""
+        return state
+
+    def for_export(self) -> "tuple[Actor, str] | None":
+        """For an actor that cannot be traced: what to export in its place, and a sentence that says so."""
+        return None
+
     @property
     def is_plain(self) -> bool:
         """Whether its action follows from the observation alone."""

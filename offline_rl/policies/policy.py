@@ -53,12 +53,14 @@ class PolicyModule(nn.Module):
         memory = with_prefix("actor.", state)
 
         def ask_actor(explore: bool) -> Tensor:
-            action, new_memory = self.actor.step(flat, reward, memory, random, explore)
-            following.update({f"actor.{name}": tensor for name, tensor in new_memory.items()})
+            nonlocal memory
+            action, changed = self.actor.step(flat, reward, memory, random, explore)
+            memory = memory | changed
             return action
 
-        following.update({f"actor.{name}": tensor for name, tensor in memory.items()})
         action = perturbation(flat, ask_actor) if perturbation else ask_actor(False)
+        memory = self.actor.took(memory, action) if perturbation else memory
+        following |= {f"actor.{name}": tensor for name, tensor in memory.items()}
         return self.in_raw_units(flat, action), following
 
     def observe(self, observation: Sequence[Tensor], state: State) -> tuple[Tensor, State]:

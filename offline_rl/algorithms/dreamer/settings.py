@@ -1,0 +1,146 @@
+"""Dreamer's settings, and what the authors' code and sheeprl call them."""
+
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from offline_rl._config.settings import Auto, DatasetOrEnvSettings, Layers, as_text
+from offline_rl._config.values import AnyCase, Count, Fraction, NonNegative, Positive, Whole, odd
+
+BLOCKS = 8
+Size = Annotated[int, Field(ge=1, le=1024), Whole]
+
+
+class DreamerSettings(DatasetOrEnvSettings):
+    """The defaults are those of the authors' code (danijar/dreamerv3, 2026), at its size of 12 million weights."""
+
+    DEFAULTS: ClassVar = {
+        "steps": 100_000,
+        "batch_size": 16,
+        "discount": 1 - 1 / 333,
+        "activation": "silu",
+        "updates_per_env_step": 1 / 32,
+        "warmup_env_steps": 1024,
+        "epsilon": 0,
+    }
+    FINETUNING: ClassVar = {"disagreement_weight": 0}
+    SIZES: ClassVar = ("latent_variables", "latent_classes")
+    AUTOMATIC: ClassVar = False
+
+    sequence_length: Annotated[int, Field(ge=2, le=4096), Whole] = 64
+    """Steps in each of a batch's `batch_size` sequences."""
+    recurrent_size: Annotated[int, Field(ge=BLOCKS, le=2**15, multiple_of=BLOCKS), Whole] = 2048
+    """Numbers in the recurrent state."""
+    latent_variables: Size = 32
+    """Categorical variables in the stochastic state."""
+    latent_classes: Size = 16
+    """Classes of each of those variables."""
+    image_channels: Size = 16
+    """The convolutions have 2, 3, 4 and 4 times this many channels."""
+    hidden_layers: Layers = 3
+    """Hidden layers in the actor, the critic, and the encoder and decoder of vectors."""
+    bins: Annotated[int, Field(ge=3, le=4095), Whole, AfterValidator(odd)] = 255
+    """Bins of the distributions of rewards and values."""
+    learning_rate: Positive = 4e-5
+    """Step size for all weights."""
+    warmup_updates: Count = 1000
+    """Updates over which the step size rises from 0."""
+    reconstruction_weight: NonNegative = 1
+    """Weight of the squared error of the decoded observation."""
+    free_nats: NonNegative = 1
+    """Divergence between the posterior and the prior below which neither is pulled to the other."""
+    imagination_steps: Size = 15
+    """Steps that the actor takes in the model, from each start."""
+    imagination_starts: Annotated[Annotated[int, Field(ge=2), Whole] | Auto, AnyCase] = "auto"
+    """How many of each sequence's last steps imagination starts from; `auto` is all."""
+    return_lambda: Fraction = 0.95
+    """How far returns follow the imagined rewards, and not the critic."""
+    entropy_weight: NonNegative = 3e-4
+    """Weight of the actor's entropy bonus."""
+    target_update_rate: Fraction = 0.02
+    """Fraction of the way that the slow critic moves to the trained one, in each update."""
+    priors: Annotated[Annotated[int, Field(ge=1, le=64), Whole] | Auto, AnyCase] = "auto"
+    """Heads that predict the next stochastic state; `auto` is 7 with a dataset, and else 1."""
+    disagreement_weight: NonNegative = 1
+    """With several priors: reward lost for each unit of their mean distance from their mean prediction."""
+
+    @model_validator(mode="after")
+    def _with_starts_that_exist(self) -> Self:
+        if self.starts > self.sequence_length:
+            raise ValueError(f"imagination_starts={self.starts} is over sequence_length. Lower it, or set it to auto.")
+        return self
+
+    @property
+    def starts(self) -> int:
+        return self.sequence_length if self.imagination_starts == "auto" else self.imagination_starts
+
+    @property
+    def prior_count(self) -> int:
+        return (7 if self.dataset else 1) if self.priors == "auto" else self.priors
+
+    def unused(self, discrete: bool, online: bool) -> set[str]:
+        return super().unused(discrete, online) | ({"disagreement_weight"} if self.prior_count == 1 else set())
+
+    def translated(self, key: str, value: Any) -> str | None:
+        matches = [one for one in TRANSLATIONS if f".{one.theirs}".endswith(f".{key}")]
+        try:
+            ours = [f"{one.ours}={as_text(float(f'{one.convert(float(value), self):.12g}'))}" for one in matches]
+        except (TypeError, ValueError, ArithmeticError):
+            ours = [one.ours for one in matches]
+        words = [
+            f"For {one.owner} {one.theirs}={value}, write {text}." for one, text in zip(matches, ours, strict=True)
+        ]
+        return " ".join(words).replace("imagination_starts=0.", "imagination_starts=auto.") or None
+
+
+class Translation(NamedTuple):
+    owner: str
+    theirs: str
+    ours: str
+    convert: Callable[[float, DreamerSettings], float] = lambda value, _: value
+
+
+def _updates(agent_steps: float, settings: DreamerSettings) -> float:
+    return max(math.floor((agent_steps - settings.warmup_env_steps) * settings.updates_per_env_step), 1)
+
+
+# Our key, the authors' and sheeprl's, where the value stays the same.
+_RENAMED = [
+    ("batch_size", None, "algo.per_rank_batch_size"),
+    ("sequence_length", "batch_length", "algo.per_rank_sequence_length"),
+    ("updates_per_env_step", None, "algo.replay_ratio"),
+    ("warmup_env_steps", None, "algo.learning_starts"),
+    ("replay_size", "replay.size", "buffer.size"),
+    ("environments", "run.envs", "env.num_envs"),
+    ("action_repeat", "env.repeat", "env.action_repeat"),
+    ("recurrent_size", "agent.dyn.rssm.deter", "algo.world_model.recurrent_model.recurrent_state_size"),
+    ("hidden_width", "agent.dyn.rssm.hidden", "algo.world_model.transition_model.hidden_size"),
+    ("hidden_width", "agent.policy.units", "algo.dense_units"),
+    ("hidden_layers", "agent.policy.layers", "algo.mlp_layers"),
+    ("latent_variables", "agent.dyn.rssm.stoch", "algo.world_model.stochastic_size"),
+    ("latent_classes", "agent.dyn.rssm.classes", "algo.world_model.discrete_size"),
+    ("image_channels", "agent.enc.simple.depth", "algo.world_model.encoder.cnn_channels_multiplier"),
+    ("learning_rate", "agent.opt.lr", "algo.world_model.optimizer.lr"),
+    ("free_nats", "agent.dyn.rssm.free_nats", "algo.world_model.kl_free_nats"),
+    ("imagination_steps", "agent.imag_length", "algo.horizon"),
+    ("imagination_starts", "agent.imag_last", None),
+    ("return_lambda", "agent.imag_loss.lam", "algo.lmbda"),
+    ("entropy_weight", "agent.imag_loss.actent", "algo.actor.ent_coef"),
+    ("discount", None, "algo.gamma"),
+]
+AUTHORS, SHEEPRL = "the authors'", "sheeprl's"
+TRANSLATIONS = [
+    Translation(AUTHORS, "run.train_ratio", "updates_per_env_step", lambda v, s: v / s.batch_size / s.sequence_length),
+    Translation(AUTHORS, "samples_per_insert", "updates_per_env_step", lambda value, s: value / s.batch_size),
+    Translation(AUTHORS, "agent.horizon", "discount", lambda value, _: 1 - 1 / value),
+    Translation(AUTHORS, "run.steps", "steps", _updates),
+    Translation(SHEEPRL, "algo.total_steps", "steps", _updates),
+    *(
+        Translation(owner, theirs, ours)
+        for ours, *names in _RENAMED
+        for owner, theirs in zip((AUTHORS, SHEEPRL), names, strict=True)
+        if ours and theirs
+    ),
+]
