@@ -65,17 +65,20 @@ def resume(run: str | PathLike[str], *, algorithm: type | None = None, **setting
     return from_python.resume(Path(run), settings, algorithm)
 
 
-def load_policy(run: str | PathLike[str], policy: str | int = "last", *, algorithm: type | None = None) -> Policy:
+def load_policy(
+    run: str | PathLike[str], policy: str | int = "last", *, algorithm: type | None = None, **settings: object
+) -> Policy:
     """A function from raw observations to actions. `policy` is `last`, `best`, or the update that one was kept at.
 
-    `algorithm` is needed only for a class with no file whose actor is its own.
+    `algorithm` is needed only for a class with no file whose actor is its own. `settings` may change those that only
+    acting reads, such as `target_return`.
     """
     from offline_rl._export.acting import Policy
     from offline_rl._runs.folder import Run
     from offline_rl._training.building import saved_policy
 
     opened = Run.open(Path(run))
-    module, _ = saved_policy(opened, opened.saved_policy(policy), algorithm)
+    module, _ = saved_policy(opened, opened.saved_policy(policy), algorithm, settings)
     return Policy(module, opened.record.dataset.element_names.get("observation", ()), opened.record.dataset)
 
 

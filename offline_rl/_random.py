@@ -44,6 +44,14 @@ class Random:
         """Ones with this probability, and otherwise zeros."""
         return (self.uniform(*shape) < probability).to(torch.get_default_dtype())
 
+    def dropout(self, probability: float, *shape: int) -> Tensor:
+        """Factors that are 0 with this probability, to 16 bits, and whose mean is 1. One draw serves four."""
+        size, dropped = math.prod(shape), round(probability * 2**16)
+        quarters = _xor_shifted(self._mixed((-(-size // 4),)), 31).view(torch.int16)[..., :size]
+        # Whole numbers, so the clamp leaves 0 or 1. A comparison would be slower.
+        kept = quarters.to(torch.get_default_dtype()).add_(2**15 + 1 - dropped).clamp_min_(0).clamp_max_(1)
+        return kept.mul_(2**16 / (2**16 - dropped)).view((*self._key.shape, *shape))
+
     def integers(self, count: int, *shape: int) -> Tensor:
         """Whole numbers from 0 to `count - 1`."""
         return _xor_shifted(self._mixed(shape), 31).remainder(count)

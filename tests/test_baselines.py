@@ -7,9 +7,17 @@ import torch
 from tensordict.nn import TensorDictModule
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
 from torch.nn.functional import smooth_l1_loss
-from torchrl.modules import ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
-from torchrl.objectives import BCLoss, DiscreteCQLLoss, DiscreteIQLLoss, DQNLoss, SACLoss, TD3BCLoss
+from torchrl.modules import (
+    FlowMatchingPolicy,
+    OneStepPolicy,
+    ProbabilisticActor,
+    QValueActor,
+    TanhNormal,
+    ValueOperator,
+)
+from torchrl.objectives import BCLoss, DiscreteCQLLoss, DiscreteIQLLoss, DQNLoss, FQLLoss, SACLoss, TD3BCLoss
 
+from offline_rl.algorithms.fql import Noise
 from tests.support import oracle
 from tests.support.oracle import ACTIONS, DISCOUNT, PROPOSALS, ROWS, Plain, assert_same, assert_same_gradients
 
@@ -52,11 +60,13 @@ def test_td3bc_equals_torchrls():
     assert_same_gradients(algorithm.actor.body, loss.actor_network_params)
 
 
-def test_sac_equals_torchrls():
-    algorithm, (batch, tensordict) = oracle.build("sac", initial_entropy_weight=0.7), oracle.batches()
+@pytest.mark.parametrize(("name", "critics"), [("sac", 2), ("sacn", 7)])
+def test_sac_equals_torchrls(name, critics):
+    algorithm, (batch, tensordict) = oracle.build(name, initial_entropy_weight=0.7, critics=critics), oracle.batches()
     head = TensorDictModule(oracle.PlainGaussian(algorithm.actor.body), ["observation"], ["loc", "scale"])
     actor = ProbabilisticActor(head, ["loc", "scale"], distribution_class=TanhNormal)
-    loss = SACLoss(actor, oracle.critic_modules(algorithm), loss_function="l2", target_entropy=-ACTIONS).double()
+    options = {"loss_function": "l2", "target_entropy": -ACTIONS, "num_qvalue_nets": critics}
+    loss = SACLoss(actor, oracle.critic_modules(algorithm), **options).double()
     oracle.copy_targets(algorithm, oracle.prepared(loss))
     loss.log_alpha.data.copy_(algorithm.log_entropy_weight)
 
@@ -66,6 +76,47 @@ def test_sac_equals_torchrls():
     assert_same_gradients(algorithm.critics.body, loss.qvalue_network_params)
     assert_same_gradients(algorithm.actor.body, loss.actor_network_params)
     assert_same(algorithm.log_entropy_weight.grad, loss.log_alpha.grad)
+
+
+def test_edac_is_sacn_plus_the_double_sum_over_finite_differences():
+    options, (batch, _) = {"critics": 4, "activation": "tanh"}, oracle.batches()
+    edac, sacn = oracle.build("edac", diversity_weight=0.6, **options), oracle.build("sacn", **options)
+    ours, plain = (oracle.backward(algorithm, batch, normal(3, 2)) for algorithm in (edac, sacn))
+
+    def q(step):
+        return sacn.critics(batch["observation"], batch["action"] + step)
+
+    slopes = torch.stack([(q(step) - q(-step)) / 2e-5 for step in 1e-5 * torch.eye(ACTIONS).double()], dim=-1)
+    pairs = [torch.cosine_similarity(slopes[i], slopes[j]).mean() for i in range(4) for j in range(4) if i != j]
+    (term := 0.6 / 3 * sum(pairs)).backward()
+    torch.testing.assert_close(ours, plain | {"diversity_loss": term.detach()}, rtol=1e-6, atol=1e-7)
+    gradients = ([weight.grad for weight in one.parameters() if weight.requires_grad] for one in (edac, sacn))
+    torch.testing.assert_close(*gradients, rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize(("backup", "normalize_q"), [("mean", False), ("min", True)])
+def test_fql_equals_torchrls(backup, normalize_q):
+    options = {"activation": "relu", "critic_layer_norm": False, "actor_layers": 2, "flow_steps": 4}
+    algorithm = oracle.build("fql", backup=backup, normalize_q=normalize_q, **options)
+    (batch, tensordict), policy = oracle.batches(), OneStepPolicy(Plain(algorithm.one_step.body), ACTIONS)
+    flow, critics = FlowMatchingPolicy(Plain(algorithm.flow.body), ACTIONS, 4), oracle.critic_modules(algorithm)
+    loss = FQLLoss(flow, policy, critics, alpha=10, q_aggregation=backup, normalize_q_loss=normalize_q)
+    oracle.copy_targets(algorithm, oracle.prepared(loss))
+
+    torch.manual_seed(0)
+    like = batch["action"]
+    of_flow, time, of_policy, of_backup = (
+        torch.randn_like(like),
+        torch.rand_like(like[:, :1]),
+        *map(torch.randn_like, [like] * 2),
+    )
+    ours = oracle.backward(algorithm, batch, Noise(of_backup, of_flow, of_policy, time))
+    torch.manual_seed(0)
+
+    compared(ours, loss(tensordict), td_loss="loss_qvalue", actor_loss="loss_actor", flow_loss="loss_flow")
+    assert_same_gradients(algorithm.critics.body, loss.qvalue_network_params)
+    assert_same_gradients(algorithm.one_step.body, loss.actor_network_params)
+    assert_same_gradients(algorithm.flow.body, loss.flow_policy_params)
 
 
 def torchrl_dqn(algorithm, double):

@@ -12,12 +12,18 @@ ROOT = Path(__file__).parent.parent
 def settings_tables():
     """A table for each set of algorithms that share keys, the largest set first."""
     defaults, tables = {name: dict(resolve(name)) for name in SETTINGS}, {}
-    fields = {key: field for model in SETTINGS.values() for key, field in model.model_fields.items()}
-    for key, field in list(fields.items())[1:]:
-        values = {name: f"`{as_text(found[key])}`" for name, found in defaults.items() if key in found}
+    owners = {}
+    for name, model in SETTINGS.items():
+        for key, field in list(model.model_fields.items())[1:]:
+            owners.setdefault((key, field.description), []).append(name)
+    for (key, meaning), names in owners.items():
+        values = {name: f"`{as_text(defaults[name][key])}`" for name in names}
         usual = statistics.mode(values.values())
-        default = "; ".join([usual, *(f"{name} {value}" for name, value in values.items() if value != usual)])
-        tables.setdefault(tuple(values), []).append(f"| `{key}` | {default} | {field.description} |\n")
+        others = {
+            value: [name for name in names if values[name] == value] for value in values.values() if value != usual
+        }
+        default = "; ".join([usual, *(f"{', '.join(having)} {value}" for value, having in others.items())])
+        tables.setdefault(tuple(values), []).append(f"| `{key}` | {default} | {meaning} |\n")
     return "".join(
         f"\n## {'Every algorithm' if len(names) == len(SETTINGS) else ', '.join(names)}\n\n"
         f"| Key | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"

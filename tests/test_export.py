@@ -24,7 +24,7 @@ from offline_rl.policies.files import card_of, read_policy, save_policy
 from tests.conftest import require
 from tests.support.commands import SMALL, TINY, run, tiny
 from tests.support.datasets import ID, box, episode, record_random, write_minari
-from tests.support.oracle import FORMS, random, tensors_of
+from tests.support.oracle import FORMS, STATEFUL, random, tensors_of
 from tests.support.runs import outcome
 
 RUN = Path("run")
@@ -80,7 +80,8 @@ def assert_exports_agree(cli, inputs, raw, *flags):
     return card, found
 
 
-@pytest.mark.parametrize(("name", "discrete"), FORMS)
+# `test_stateful_exports.py` has the others.
+@pytest.mark.parametrize(("name", "discrete"), [form for form in FORMS if form[0] not in STATEFUL])
 def test_every_algorithm_exports_the_same_actions(cli, name, discrete):
     cli("train", *tiny(name, discrete), "steps=2", "--out", RUN).ok()
     size = Run.open(RUN).record.dataset.observations[0].size

@@ -9,7 +9,7 @@ import torch
 
 from offline_rl import algorithms
 from offline_rl._config.dataset_ids import EMBEDDED_ID
-from offline_rl._config.registry import SETTINGS
+from offline_rl._config.registry import SETTINGS, find_algorithm
 from offline_rl._config.resolve import resolve
 from offline_rl._runs.folder import Run
 from offline_rl._training import checkpoints, graphs, population, updater
@@ -20,13 +20,13 @@ from offline_rl._training.learner import Learner, TrainingData
 from offline_rl._training.population import Population
 from offline_rl._training.requirements import store_of
 from tests.support import oracle
-from tests.support.commands import TINY, ended, started, wait_until
+from tests.support.commands import TINY, ended, sizes, started, wait_until
 from tests.support.datasets import record_random
 from tests.support.graphs import Operations, recorded
 from tests.support.runs import outcome, rows_in, slowing_folder, stopping_at_evaluation
 
 CPU = torch.device("cpu")
-OFFLINE = [(name, discrete) for name, discrete in oracle.FORMS if "dataset" in SETTINGS[name].model_fields]
+OFFLINE = [form for form in oracle.OFFLINE if find_algorithm(form[0]).algorithm.batchable]
 SMALL = {"hidden_width": 8, "batch_size": 6, "cql.proposals": 2, "calql.proposals": 2, "steps": 7}
 # What the members differ in, beside their seeds and learning rates.
 DIFFERENCES = {
@@ -35,6 +35,9 @@ DIFFERENCES = {
     "iql": {"expectile": [0.7, 0.9, 0.8], "reward_scale": [1, 3, 1], "max_gradient_norm": [0.1, 1, 10]},
     "td3bc": {"value_weight": [1, 2, 3], "backup_noise_limit": [0.5, 0.1, 0.2], "reward_shift": [0, 1, -1]},
     "rebrac": {"critic_cloning_weight": [0, 0.1, 1], "target_update_rate": [0.5, 0.1, 0.005], "critics": [3] * 3},
+    "edac": {"diversity_weight": [0, 1, 5]},
+    "fql": {"distillation_weight": [1, 3, 10], "action_chunk": [2] * 3},
+    "gciql": {"expectile": [0.7, 0.9, 0.8], "discount": [0.9, 0.5, 0.99], "target_update_rate": [0.5, 0.1, 0.005]},
 }
 
 
@@ -67,7 +70,7 @@ def test_each_member_equals_the_run_alone_in_float64(name, discrete):
     rates = {key: [1e-2, 3e-3, 1e-4] for key in SETTINGS[name].model_fields if key.endswith("learning_rate")}
     dataset = record_random("CartPole-v1", 3) if discrete else EMBEDDED_ID
     with oracle.in_float64():
-        members = learners(name, dataset=dataset, **rates, **DIFFERENCES.get(name, {}))
+        members = learners(name, dataset=dataset, **rates, **sizes(name), **DIFFERENCES.get(name, {}))
         assert list(populations(members, on_gpu=False)) == [members]
         assert_equal_to_runs_alone(members)
 

@@ -47,13 +47,29 @@ OPTIONS = {
     ("calql", False): "",
     ("sac", False): "sampler=laber_per updates_per_env_step=2",
     ("dqn", True): "sampler=per replay_size=100 updates_per_env_step=0.5 n_step=2 epsilon_env_steps=200",
+    ("sacn", False): "",
+    ("edac", False): "sampler=per",
+    ("dt", False): "",
+    ("dt", True): "validation_fraction=0.2",
+    ("fql", False): "action_chunk=3",
+    ("gcbc", False): "steps=800",
+    ("gcbc", True): "steps=800",
+    ("gciql", False): "",
+    ("gciql", True): "",
+    ("dreamer", False): "steps=130 priors=2",
+    ("dreamer", True): "steps=130 dataset=null env=CartPole-v1 warmup_env_steps=20 updates_per_env_step=0.5 "
+    "replay_size=100 epsilon=0.2",
+    ("efficientzero", False): "steps=130 reanalyse_fraction=0.3 target_update_every=9",
+    ("efficientzero", True): "steps=130 dataset=null env=CartPole-v1 warmup_env_steps=20 updates_per_env_step=0.5 "
+    "replay_size=100 environments=2 target_update_every=9 optimiser=sgd rate_schedule=stepped",
 }
 
 
 @pytest.mark.parametrize(("name", "discrete"), FORMS)
 def test_killed_run_ends_bit_for_bit_like_an_unbroken_one(cli, name, discrete):
     options = dict(word.split("=") for word in [*INTERVALS, "steps=230", *OPTIONS[name, discrete].split()])
-    command = ["train", *tiny(name, discrete), *map("=".join, options.items())]
+    words = [word for word in tiny(name, discrete) if "dataset" not in options or "=" in word or word == name]
+    command = ["train", *words, *map("=".join, options.items())]
     resumed, whole = interrupted_and_whole(cli, command, [signal.SIGKILL])
     assert resumed == whole
 

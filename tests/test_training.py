@@ -25,7 +25,7 @@ def write_pendulum(**options):
     return write_minari([episode(20, observations=observations)], env=gym.make("Pendulum-v1"), **options)
 
 
-@pytest.mark.parametrize(("name", "discrete"), FORMS)
+@pytest.mark.parametrize(("name", "discrete"), [form for form in FORMS if not form[0].startswith("gc")])
 def test_run_folder_holds_everything_and_can_be_moved(cli, name, discrete):
     result = cli("train", *tiny(name, discrete), "--steps", 25, "log_every=10", "eval_every=8", "--json").json()
     shutil.move(result["run"], RUN)
@@ -33,7 +33,7 @@ def test_run_folder_holds_everything_and_can_be_moved(cli, name, discrete):
     run = Run.open(RUN)
 
     rows = run.metrics.read()
-    assert [row["step"] for row in rows if {"train/td_loss", "train/actor_loss"} & set(row)] == [10, 20, 25]
+    assert [row["step"] for row in rows if any(key.endswith("_loss") for key in row)] == [10, 20, 25]
     returns = {row["step"]: row["eval/return"] for row in rows if "eval/return" in row}
     assert list(returns) == [8, 16, 24, 25]
     assert yaml.safe_load((RUN / "config.yaml").read_text())["steps"] == 25

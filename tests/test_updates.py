@@ -12,6 +12,7 @@ from offline_rl._config.registry import BUILT_IN
 from offline_rl._random import NUMBERS_PER_UPDATE, Random, Stream
 from offline_rl.policies.files import weights_of
 from tests.support import oracle
+from tests.support.commands import sizes
 
 EVERY_OPTION = {
     "cql.target_gap": 1,
@@ -95,5 +96,5 @@ def test_gradient_clipping_equals_torchs():
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_update_can_be_resumed_captured_and_batched(name):
     """Among other things, each runs on a fake device, which refuses mixed devices and reads by the host."""
-    options = {"hidden_width": 8, "cql.proposals": 2, "calql.proposals": 2, "iql.actor_dropout": 0.1}
+    options = {"hidden_width": 8, "cql.proposals": 2, "calql.proposals": 2, "iql.actor_dropout": 0.1} | sizes(name)
     assert offline_rl.check_algorithm(name, **options, **{"calql.target_gap": 1, "calql.penalty": "exact"}) == []

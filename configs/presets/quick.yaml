@@ -1,5 +1,5 @@
-# A minute or two on a laptop's CPU, for a first look.
-# Source: our own tuning on recorded Hopper data. See docs/benchmarks.md.
+# A few minutes on a laptop's CPU, for a first look.
+# Source: our own tuning on small tasks. See docs/benchmarks.md.
 steps: 6000
 log_every: 250
 eval_every: 500
@@ -29,7 +29,7 @@ sac:
 dqn:
   epsilon_env_steps: 2000
 dreamer:
-  steps: 3000
+  steps: 4000
   batch_size: 32
   sequence_length: 8
   hidden_width: 64
@@ -39,24 +39,24 @@ dreamer:
   latent_classes: 4
   image_channels: 8
   bins: 63
-  discount: 0.99
+  discount: 0.995
   learning_rate: 1e-3
   warmup_updates: 50
-  reconstruction_weight: 30
+  reconstruction_weight: 100
   free_nats: 0.1
-  imagination_starts: 4
-  imagination_steps: 10
+  imagination_starts: 2
+  imagination_steps: 25
   entropy_weight: 3e-3
   updates_per_env_step: 0.25
 efficientzero:
-  steps: 3000
+  steps: 2500
   batch_size: 64
   hidden_width: 64
   projection_size: 64
   prefix_size: 0
-  bins: 51
-  value_limit: 1000
-  discount: 0.99
+  bins: 81
+  value_limit: 3000
+  n_step: 10
   simulations: 16
   sampled_actions: 6
   q_range: siblings
@@ -65,4 +65,43 @@ efficientzero:
   value_weight: 1
   learning_rate: 2e-3
   rate_schedule: cosine
-  environments: 4
+  environments: 2
+sacn: &ensemble
+  steps: 4000
+  eval_every: 1000
+  hidden_width: 64
+  normalize_observations: true
+  critic_layer_norm: true
+  target_update_rate: 0.05
+  n_step: 3
+  initial_entropy_weight: 0.3
+edac: *ensemble
+dt:
+  steps: 4000
+  eval_every: 2000
+  hidden_width: 64
+  context_length: 4
+  blocks: 2
+  dropout: 0
+  return_scale: auto
+  learning_rate: 2e-3
+  warmup_updates: 100
+fql:
+  eval_every: 1000
+  hidden_width: 64
+  normalize_observations: true
+  normalize_q: true
+  distillation_weight: 1
+  flow_steps: 5
+  target_update_rate: 0.05
+gcbc: &goals
+  steps: 10000
+  eval_every: 2500
+  batch_size: 256
+  hidden_width: 64
+  actor_layers: 3
+  critic_layers: 3
+  activation: relu
+  normalize_observations: true
+  target_update_rate: 0.1
+gciql: *goals

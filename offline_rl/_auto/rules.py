@@ -128,6 +128,8 @@ def _closeness(survey: Survey) -> Choice:
         "cloning_weight": _rounded(VALUE_SIZE / level.value_weight),
         "initial_entropy_weight": 0.03,
         "value_weight": level.value_weight,
+        "normalize_q": True,
+        "distillation_weight": _rounded(1 / level.value_weight),
         "actor_cloning_weight": _rounded(1 / (level.value_weight * survey.action_size)),
     }
     return Choice(values, reason)

@@ -1,5 +1,6 @@
 """Commands for trained policies."""
 
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +15,11 @@ if TYPE_CHECKING:
     from offline_rl._training.scoring import Protocol
 
 app = typer.Typer()
+
+Acting = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A setting that only acting reads, as target_return. Repeatable."),
+]
 
 
 @app.command("eval")
@@ -31,6 +37,7 @@ def evaluate(
     env_arguments: Annotated[
         list[str] | None, typer.Option("--env-arg", metavar="KEY=VALUE", help="For the environment. Repeatable.")
     ] = None,
+    acting: Acting = None,
     offline: Annotated[bool, typer.Option("--offline", help="Estimate from the dataset alone.")] = False,
     discount: Annotated[
         float | None, typer.Option(help="Offline, for fitted Q evaluation. [default: the runs' own]")
@@ -49,7 +56,7 @@ def evaluate(
     from offline_rl._runs.discovery import find_runs
 
     runs = find_runs(paths)
-    flags = {"--video": video, "--episodes": episodes, "--env": env, "--env-arg": env_arguments}
+    flags = {"--video": video, "--episodes": episodes, "--env": env, "--env-arg": env_arguments, "--set": acting}
     online_flag = next((flag for flag, value in flags.items() if value), None)
     if not (offline or env) and (lacking := [run for run in runs if not run.record.dataset.names_environment]):
         name = lacking[0].record.dataset.dataset_id
@@ -70,9 +77,14 @@ def evaluate(
         for text in (text for ranking in rankings for text in warnings_of(ranking)):
             warn(text)
     else:
+        from offline_rl._config.resolve import parse_overrides
         from offline_rl._training.scoring import protocol_of
 
-        protocols = {run: protocol_of(run, episodes, seed, env, env_arguments or []) for run in runs}
+        changes = parse_overrides(acting or [])
+        protocols = {
+            run: dataclasses.replace(protocol_of(run, episodes, seed, env, env_arguments or []), acting=changes)
+            for run in runs
+        }
         plans = [(run, path, protocols[run]) for run in runs for path in run.saved_policies(policy or "last")]
         results = _scores(plans, video)
         lines = [_score_text(result, run) for result, (run, *_) in zip(results, plans, strict=True)]
@@ -90,7 +102,7 @@ def _scores(plans: "list[tuple[Run, Path, Protocol]]", video: Path | None) -> li
         raise OfflineRLError(f"--video films one policy, and {len(plans)} are named. Pass one run and one --policy.")
     require_writable(video)
     ((run, path, protocol),) = plans
-    record(run, protocol.dataset, path, protocol.seed, video)
+    record(run, protocol.dataset, path, protocol.seed, video, protocol.acting)
     return [score(run, path, protocol) | {"video": str(video)}]
 
 
@@ -100,6 +112,8 @@ def _score_text(result: dict[str, Any], run: "Run") -> str:
         text += f", success {result['success_rate']:.0%},"
     data = "" if result["dataset_mean_return"] is None else f"; the data's is {run.data_return}"
     text += f" over {result['episodes']} episodes ({result['policy']} policy, update {result['step']:,}{data})"
+    if changes := result["changed_settings"]:
+        text += f"\n  with {' '.join(f'{key}={value}' for key, value in changes.items())}"
     if other := result["other_environment"]:
         arguments = "".join(f" {key}={value}" for key, value in other["arguments"].items())
         text += f"\n  in {other['id']}{arguments}, which you chose in place of the dataset's environment"
@@ -115,6 +129,7 @@ def export_policy(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="[default: RUN/exported/policy.onnx]")] = None,
     policy: WhichPolicy = "last",
     stochastic: Annotated[bool, typer.Option("--stochastic", help="Also give the action's distribution.")] = False,
+    acting: Acting = None,
     as_json: Json = False,
 ) -> None:
     """Write a policy as FILE.onnx and FILE.pt2 (torch.export), with a card, FILE.json."""
@@ -122,7 +137,8 @@ def export_policy(
 
     source = (run := Run.open(path)).saved_policy(policy)
 
+    from offline_rl._config.resolve import parse_overrides
     from offline_rl._export.exporting import export
 
-    facts = export(run, source, out, stochastic)
+    facts = export(run, source, out, stochastic, parse_overrides(acting or []))
     show(facts, "Wrote {onnx}, {torch_export} and {card} (update {step:,})".format_map(facts), as_json)

@@ -9,6 +9,12 @@ BUILT_IN = {
     "calql": "offline_rl.algorithms.calql:CalQL",
     "sac": "offline_rl.algorithms.sac:SAC",
     "dqn": "offline_rl.algorithms.dqn:DQN",
+    "sacn": "offline_rl.algorithms.sacn:SACN",
+    "edac": "offline_rl.algorithms.sacn:EDAC",
+    "dt": "offline_rl.algorithms.dt:DT",
+    "fql": "offline_rl.algorithms.fql:FQL",
+    "gcbc": "offline_rl.algorithms.goals:GCBC",
+    "gciql": "offline_rl.algorithms.goals:GCIQL",
     "dreamer": "offline_rl.algorithms.dreamer.learning:Dreamer",
     "efficientzero": "offline_rl.algorithms.efficientzero.learning:EfficientZero",
 }

@@ -14,9 +14,15 @@ from offline_rl._config.errors import OfflineRLError, first_line
 from offline_rl._config.manifest import Manifest, Spread
 from offline_rl._config.settings import Settings
 from offline_rl._data.simulation.matching import actions_out_of_bounds, require_same_spaces
-from offline_rl._data.simulation.packages import NoEnvironment, named_by_dataset, named_by_user, versions_behind
+from offline_rl._data.simulation.packages import (
+    NoEnvironment,
+    named_by_dataset,
+    named_by_user,
+    package_of,
+    versions_behind,
+)
 from offline_rl._data.simulation.rewards import changed_reward
-from offline_rl._data.simulation.wrappers import ExplainedFailures, only_observes, wrapped
+from offline_rl._data.simulation.wrappers import ExplainedFailures, OGBenchTasks, only_observes, wrapped
 from offline_rl._data.space_fields import described
 from offline_rl._data.store import Store, fingerprint
 
@@ -53,7 +59,8 @@ def build_environment(spec: dict[str, Any], render_mode: str | None = None) -> g
         raise
     except Exception as error:
         raise NoEnvironment(f"{name} cannot be built here: {first_line(error)}.") from None
-    return ExplainedFailures(environment, name)
+    is_ogbench = package_of(str(registered.entry_point)) == "ogbench"
+    return ExplainedFailures(OGBenchTasks(environment) if is_ogbench else environment, name)
 
 
 def registered_spec(name: str) -> dict[str, Any]:

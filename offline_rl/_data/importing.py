@@ -12,7 +12,7 @@ from offline_rl._config.dataset_ids import require_own_name
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.files import sha256_of
 from offline_rl._config.messages import note
-from offline_rl._data import d4rl
+from offline_rl._data import d4rl, ogbench
 from offline_rl._data.environment import registered_spec
 from offline_rl._data.episodes import BadData, Source
 from offline_rl._data.integrity import require_whole
@@ -43,6 +43,7 @@ def import_log(name: str | None, log: Any, choices: Mapping[str, Any], force: bo
         name, choices = name or saved_name, saved | choices
         log = saved_files if isinstance(log, list) and not log else log
     is_files = isinstance(log, list | tuple) and all(isinstance(path, str | os.PathLike) for path in log)
+    name = name or (ogbench.name_of(Path(log[0])) if is_files and len(log) == 1 else None)
     if not name or (is_files and not log):
         lacking = "the log's files" if name else "the new dataset's ID with --name"
         raise OfflineRLError(f"Give {lacking}, or a --config file that holds it.")
@@ -97,6 +98,7 @@ class _Import:
                 "files": _under_new_names({n: h for path in files for n, h in hashes[path].items()}, earlier),
                 "d4rl": official,
             }
+            origin |= {"ogbench": known} if len(files) == 1 and (known := ogbench.name_of(files[0])) else {}
             return self._source(table, origin, scratch, earlier, [str(path.absolute()) for path in files])
 
         store = self._create(source, f"import {listed(list(map(str, paths)), 3)}")
@@ -139,6 +141,8 @@ class _Import:
         known: dict[str, Any] = {"environment": registered_spec(options.env) if options.env else options.environment}
         if official := origin.get("d4rl") or (options.d4rl and d4rl.identify(options.d4rl, "")):
             known |= d4rl.import_options(official, known["environment"])
+        if "ogbench" in origin and not known["environment"]:
+            known |= ogbench.import_options(origin["ogbench"])
         if earlier:
             known |= {"environment": earlier.manifest.environment, "reference": earlier.manifest.reference}
         log = TableSource(

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offline_rl._data.environment import NoEnvironment
 from offline_rl._envs.rollout import episode_generator
 from offline_rl._random import Random, Stream
 from offline_rl.policies.policy import Perturbation, PolicyModule, arrays_of, as_action
@@ -21,9 +22,13 @@ class PolicyAgent:
     def __init__(self, policy: PolicyModule) -> None:
         self.policy = policy
 
-    def start(self, seeds: Sequence[int]) -> None:
+    def start(self, seeds: Sequence[int], infos: Sequence[Mapping[str, Any]]) -> None:
         self.episodes, self.state = list(range(len(seeds))), self.policy.initial_state(len(seeds))
         self._stream, self._steps = Stream(seeds[0], self.policy.device), 0
+        if self.policy.actor.takes_goal:
+            if not all("goal" in info for info in infos):
+                raise NoEnvironment("The policy needs a goal, and its environment gives no `goal` in a reset's info.")
+            self.state = self.policy.with_goal(self.state, stacked(self.policy, [info["goal"] for info in infos]))
 
     def random(self) -> Random:
         return self._stream.at(self._steps)
@@ -51,8 +56,8 @@ class NoisyAgent(PolicyAgent):
         super().__init__(policy)
         self.noise, self.perturbation = noise, self._perturb
 
-    def start(self, seeds: Sequence[int]) -> None:
-        super().start(seeds)
+    def start(self, seeds: Sequence[int], infos: Sequence[Mapping[str, Any]]) -> None:
+        super().start(seeds, infos)
         self._generators = list(map(episode_generator, seeds))
 
     def _perturb(self, observation: Tensor, ask_actor: Callable[[bool], Tensor]) -> Tensor:

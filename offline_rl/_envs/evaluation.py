@@ -69,6 +69,11 @@ class Evaluator(contextlib.AbstractContextManager["Evaluator"]):
         for environment in self.environments:
             environment.close()
 
+    def require_goals(self, policy: PolicyModule) -> None:
+        if policy.actor.takes_goal:
+            self._used = True
+            Rollout(self.environments, PolicyAgent(policy), self.seeds[:1])
+
     def run(self, policy: PolicyModule, on_step: Callable[[], None] = lambda: None) -> Evaluation:
         if self._used:  # Some keep state across a reset, such as a sticky action, which a resumed run would lack.
             self.__exit__()

@@ -17,7 +17,7 @@ def episode_generator(seed: int) -> np.random.Generator:
 
 
 class Agent(Protocol):
-    def start(self, seeds: Sequence[int]) -> None:
+    def start(self, seeds: Sequence[int], infos: Sequence[Mapping[str, Any]]) -> None:
         """An episode begins for each seed. Episodes are known by their positions in this list."""
 
     def act(self, observations: Mapping[int, Any], rewards: Mapping[int, float]) -> Sequence[Any]:
@@ -42,9 +42,13 @@ class Rollout:
     def __init__(self, environments: Sequence[gym.Env], agent: Agent, seeds: Sequence[int]) -> None:
         self.environments, self.agent = environments, agent
         # Some environments hand back the same array at every step, so observations are copied.
-        self.observations = {n: copy.deepcopy(environments[n].reset(seed=seed)[0]) for n, seed in enumerate(seeds)}
+        self.observations, infos = {}, []
+        for number, seed in enumerate(seeds):
+            observation, info = environments[number].reset(seed=seed)
+            self.observations[number] = copy.deepcopy(observation)
+            infos.append(info)
         self.rewards = dict.fromkeys(self.observations, 0.0)
-        agent.start(seeds)
+        agent.start(seeds, infos)
 
     @property
     def running(self) -> bool:

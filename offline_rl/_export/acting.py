@@ -31,18 +31,32 @@ class Policy:
         self._stream, self._calls = Stream(0), 0
         self.reset()
 
-    def reset(self) -> None:
-        """Call at the start of each episode."""
-        self._state = self._module.initial_state(1)
+    def reset(self, goal: Any = None) -> None:
+        """Call at the start of each episode. `goal` is the observation to reach, for a policy that takes one."""
+        module = self._module
+        self._state, self._lacks_goal = module.initial_state(1), module.actor.takes_goal and goal is None
+        if goal is not None:
+            if not module.actor.takes_goal:
+                raise OfflineRLError("This policy takes no goal apart from its observation. Call reset() with none.")
+            arrays, fields = self._arrays(goal), module.observation_scaler.fields
+            if (shapes := [field.shape for field in fields]) != [array.shape for array in arrays]:
+                raise OfflineRLError(f"A goal is one observation. Give it the shape {', '.join(map(str, shapes))}.")
+            self._state = module.with_goal(self._state, [torch.from_numpy(array)[None] for array in arrays])
         if self._log:
             self._log.reset()
+
+    def _arrays(self, observation: Any) -> list[np.ndarray]:
+        fields = self._module.observation_scaler.fields
+        found = self._log.stored(observation) if self._log else [self._values(observation, field) for field in fields]
+        return list(map(_checked, found, fields))
 
     @torch.no_grad()
     def __call__(self, observation: Any, reward: float = 0) -> Any:
         module, random = self._module, self._stream.at(self._calls)
         fields, frames = module.observation_scaler.fields, module.observation_scaler.frames
-        found = self._log.stored(observation) if self._log else [self._values(observation, field) for field in fields]
-        arrays = list(map(_checked, found, fields))
+        if self._lacks_goal:
+            raise OfflineRLError("This policy needs a goal. Call reset(goal=OBSERVATION) first.")
+        arrays = self._arrays(observation)
         self._calls += 1
         if all(array.shape == field.shape for array, field in zip(arrays, fields, strict=True)):
             rows = [torch.from_numpy(array)[None] for array in arrays]

@@ -5,7 +5,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from offline_rl._config.actions import choices_of
 from offline_rl._config.coding import columns_of, element_offsets
 from offline_rl._config.errors import OfflineRLError, first_line
 from offline_rl._config.files import write_all
+from offline_rl._config.messages import warn
 from offline_rl._export.logged_programs import (
     add_words,
     as_words,
@@ -35,10 +36,18 @@ OPSET = 18
 TRACED_ROWS, CHECKED_ROWS = 2, 9
 
 
-def export(run: Run, source: Path, out: Path | None, stochastic: bool) -> dict[str, Any]:
+def export(
+    run: Run, source: Path, out: Path | None, stochastic: bool, acting: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """Returns the card, with the files' paths."""
     onnx_path, program_path, card_path = _targets(out or run.path / "exported" / "policy")
-    policy, step = saved_policy(run, source)
+    policy, step = saved_policy(run, source, acting=acting)
+    remarks: dict[str, Any] = {"changed_settings": dict(acting)} if acting else {}
+    if stand_in := policy.actor.for_export():
+        if acting:
+            raise OfflineRLError(f"--set would change nothing in this export. {stand_in[1]}")
+        policy.actor, remarks["note"] = stand_in
+        warn(f"This export is not the whole policy. {stand_in[1]}")
     with torch.no_grad():
         stored = program_of(policy, run.record.dataset, stochastic)
         program = in_logged_values(stored, run.record.dataset)
@@ -49,7 +58,7 @@ def export(run: Run, source: Path, out: Path | None, stochastic: bool) -> dict[s
         add_words(model, program)
         _require_same_outputs(program, traced, model, for_checking)
     torch.export.save(traced, saved := io.BytesIO())
-    card = _card(run, policy, program, step)
+    card = _card(run, policy, program, step) | remarks
     write_all(
         {
             onnx_path: model.SerializeToString(),
@@ -91,7 +100,9 @@ def _traced(program: Program, examples: tuple[Tensor, ...]) -> tuple[torch.expor
 def _examples(policy: PolicyModule, ports: Sequence[Port], rows: int) -> tuple[Tensor, ...]:
     """Inputs in the range of the data, where the policy's outputs are not saturated."""
     generator, scaler, examples, start = torch.Generator().manual_seed(0), policy.observation_scaler, [], 0
-    for port, field in zip(ports, [*scaler.fields, *[None] * len(ports)], strict=False):
+    fields = scaler.fields * (2 if policy.actor.takes_goal else 1)
+    for port, field in zip(ports, [*fields, *[None] * len(ports)], strict=False):
+        start %= scaler.size or 1
         values = torch.rand(rows, *port["shape"][1:], generator=generator)
         if "initial" in port:
             values = torch.tensor(port["initial"]).expand_as(values)

@@ -10,6 +10,7 @@ from offline_rl._config.actions import choices_of
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.manifest import Manifest
 from offline_rl._random import Random
+from offline_rl.nets.actors import GOAL
 from offline_rl.policies.files import kind_of
 from offline_rl.policies.policy import PolicyModule
 
@@ -46,6 +47,11 @@ def program_of(policy: PolicyModule, dataset: Manifest, stochastic: bool) -> Pro
     if policy.actor.is_plain:
         return Program(policy, inputs, outputs)
     module = _WithState(policy)
+    if policy.actor.takes_goal and dataset.coding:
+        raise OfflineRLError("An export cannot recode a goal as the import did. Use `offline_rl.load_policy`.")
+    goals = [
+        port | {"name": port["name"].replace("observation", GOAL, 1)} for port in inputs if policy.actor.takes_goal
+    ]
     state = [
         _port(f"state/{name}", str(one.dtype).removeprefix("torch."), one.shape[1:]) | {"initial": _initial(one[0])}
         for name, one in module.first_state.items()
@@ -54,7 +60,7 @@ def program_of(policy: PolicyModule, dataset: Manifest, stochastic: bool) -> Pro
         _port(f"noise/{n}", "float32", shape) | {"distribution": kind} for n, (kind, shape) in enumerate(module.draws)
     ]
     following = [_port(f"next_{port['name']}", port["dtype"], port["shape"][1:]) for port in state]
-    return Program(module, [*inputs, _port("reward", "float32", ()), *state, *noise], [*outputs, *following])
+    return Program(module, [*inputs, *goals, _port("reward", "float32", ()), *state, *noise], [*outputs, *following])
 
 
 def _port(name: str, dtype: str, shape: Any, columns: list[str] | None = None) -> Port:
@@ -118,13 +124,15 @@ class _GivenRandom(Random):
 
 
 class _WithState(nn.Module):
-    """Takes the observation, the last reward, the state and any noise. Gives the action and the next state."""
+    """Takes the observation, any goal, the last reward, the state and any noise. Gives the action and the next state."""
 
     _ROWS = 7
 
     def __init__(self, policy: PolicyModule) -> None:
         super().__init__()
         self.policy, self.first_state = policy, policy.actor.initial_state(1)
+        if policy.actor.takes_goal:
+            del self.first_state[GOAL]
         random, rows = _GivenRandom(None), self._ROWS
         flat = torch.zeros(rows, policy.spaces.observation_size)
         policy.actor.step(flat, torch.zeros(rows), policy.actor.initial_state(rows), random, False)
@@ -134,7 +142,10 @@ class _WithState(nn.Module):
 
     def forward(self, *arrays: Tensor) -> tuple[Tensor, ...]:
         count, names = len(self.policy.observation_scaler.fields), list(self.first_state)
-        flat, (reward, *others) = self.policy.observation_scaler(arrays[:count]), arrays[count:]
-        state, random = dict(zip(names, others, strict=False)), _GivenRandom(others[len(names) :])
+        flat, state, rest = self.policy.observation_scaler(arrays[:count]), {}, arrays[count:]
+        if self.policy.actor.takes_goal:
+            state[GOAL], rest = self.policy.observation_scaler(rest[:count]), rest[count:]
+        reward, *others = rest
+        state, random = state | dict(zip(names, others, strict=False)), _GivenRandom(others[len(names) :])
         action, state = self.policy.actor.step(flat, reward, state, random, False)
         return *self.policy.in_raw_units(flat, action), *(state[name].clone() for name in names)

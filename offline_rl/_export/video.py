@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ def require_writable(out: Path) -> None:
         raise OfflineRLError("MP4 needs imageio-ffmpeg: install the extra offline-rl[video], or name a .gif file.")
 
 
-def record(run: Run, dataset: Manifest, policy_path: Path, seed: int, out: Path) -> None:
+def record(run: Run, dataset: Manifest, policy_path: Path, seed: int, out: Path, acting: Mapping[str, Any]) -> None:
     with make_environment(dataset) as plain:
         if "rgb_array" not in plain.metadata.get("render_modes", ()):
             raise OfflineRLError(f"The environment of {dataset.dataset_id} cannot draw itself. Leave out --video.")
@@ -55,7 +55,7 @@ def record(run: Run, dataset: Manifest, policy_path: Path, seed: int, out: Path)
     from offline_rl._envs.evaluation import Evaluator
     from offline_rl._training.building import saved_policy
 
-    policy, _ = saved_policy(run, policy_path)
+    policy, _ = saved_policy(run, policy_path, acting=acting)
     out.parent.mkdir(parents=True, exist_ok=True)
     with Evaluator(dataset, 1, seed, render_mode="rgb_array") as evaluator:
         (environment,) = evaluator.environments

@@ -56,6 +56,10 @@ def _ranking(
     from offline_rl._training.hardware import choose_device, choose_threads, tuned
 
     policies = {(run, step): policy for run, path in files for policy, step in [saved_policy(run, path)]}
+    if aimed := [run for (run, _), policy in policies.items() if policy.actor.takes_goal]:
+        raise OfflineRLError(
+            f"{aimed[0].path} needs a goal, and a log's rewards name none. Score it in an environment."
+        )
     note(f"Judging {len(policies)} {'policy' if len(policies) == 1 else 'policies'} on {store.manifest.dataset_id}")
     with tuned(device := choose_device("auto"), choose_threads(None)):
         log = Log(store, discount, max(run.settings.frame_stack for run, _ in files), device, horizon)

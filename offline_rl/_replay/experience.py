@@ -65,11 +65,12 @@ class Experience(Transitions):
         if not self._unsaved:
             self._first_unsaved_episode = self.episodes
         self._unsaved.append(step)
-        self._remember(step)
+        self.remember(step)
         if len(self._unsaved) * self._step_bytes > MOST_UNSAVED_BYTES:
             self.save()
 
-    def _remember(self, step: Step) -> None:
+    def remember(self, step: Step) -> None:
+        """Put a step in the ring alone, and not on disk."""
         position = self.rows % len(self._reward)
         for column, value in zip([*self._seen, *self._taken], [*step.observation, *step.action], strict=True):
             column[position] = value
@@ -122,5 +123,5 @@ class Experience(Transitions):
                 self.rows, self.episodes, self._bounds[0] = row, episode, row
             if episode > self.episodes:
                 self.end_episode()
-            self._remember(step)
+            self.remember(step)
         delete_from(self.folder, rows)

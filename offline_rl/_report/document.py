@@ -9,6 +9,7 @@ from offline_rl._report.comparisons import comparison_blocks
 from offline_rl._report.estimates import estimate_blocks
 from offline_rl._report.figures import aggregate_figures, curve_figures
 from offline_rl._report.findings import Findings
+from offline_rl._report.predictions import prediction_blocks
 from offline_rl._report.scales import RANGE_MEANING
 
 
@@ -37,6 +38,7 @@ def document(findings: Findings) -> list[Block]:
         *estimate_blocks(study),
         *diagnostics.methods_across_datasets(study),
         *diagnostics.values(study),
+        *prediction_blocks(study),
         *diagnostics.losses(study),
         *provenance.settings(study),
         *provenance.datasets(study),

@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from offline_rl._config.errors import OfflineRLError, first_line, too_new
-from offline_rl._config.files import read_json, write_json
+from offline_rl._config.files import write_json
 from offline_rl._config.manifest import Record
 from offline_rl._runs.folder import Run
+from offline_rl._runs.records import read_record
 
 FORMAT_VERSION = 1
 FILE_NAME = "method.json"
@@ -23,13 +23,7 @@ class NamedMethod(Record):
 def read_method(run: Run) -> NamedMethod | None:
     if not (path := run.path / FILE_NAME).exists():
         return None
-    values = read_json(path, _FIX, limit=2**20)
-    if isinstance(version := values.get("format_version"), int) and version > FORMAT_VERSION:
-        raise too_new(path, version, FORMAT_VERSION)
-    try:
-        return NamedMethod.model_validate(values)
-    except ValueError as error:
-        raise OfflineRLError(f"{path} is damaged ({first_line(error)}). {_FIX}") from None
+    return read_record(path, NamedMethod, FORMAT_VERSION, _FIX, limit=2**20)
 
 
 def write_method(run: Run, method: NamedMethod) -> None:

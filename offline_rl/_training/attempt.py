@@ -123,7 +123,8 @@ class Attempt:
         if run.settings.eval_episodes:
             try:
                 evaluator = Evaluator(run.record.dataset, run.settings.eval_episodes, run.settings.eval_seed)
-                monitor.evaluator = resources.enter_context(evaluator)
+                resources.enter_context(evaluator).require_goals(learner.policy)
+                monitor.evaluator = evaluator
             except NoEnvironment as error:
                 warn(f"{error} Training goes on without evaluation.")
         monitor.label = f"{run.path.name}: " if len(self.runs) > 1 else ""

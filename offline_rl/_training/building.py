@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.registry import Entry, find_algorithm
+from offline_rl._config.resolve import resolve
 from offline_rl._config.settings import Settings
 from offline_rl._runs.folder import Run
 from offline_rl._tensor_files import DamagedFile
@@ -109,12 +110,23 @@ def algorithm_of(run: Run, given: type | None = None) -> Entry:
     return entry
 
 
-def saved_policy(run: Run, path: Path, algorithm: type | None = None) -> tuple[PolicyModule, int]:
-    """A user's code is imported only if the actor is not one of ours."""
+def _acting_settings(run: Run, entry: Entry, changes: Mapping[str, Any]) -> Settings:
+    allowed = entry.settings_class.ACTING
+    if fixed := [key for key in changes if key not in allowed]:
+        fix = f"Only {' and '.join(allowed)} can." if allowed else f"No setting of {entry.name} can."
+        raise OfflineRLError(f"{fixed[0]} cannot change after training. {fix}")
+    return resolve(entry, changes, base=run.settings_as(entry.settings_class).model_dump(), given="for the policy")
+
+
+def saved_policy(
+    run: Run, path: Path, algorithm: type | None = None, acting: Mapping[str, Any] | None = None
+) -> tuple[PolicyModule, int]:
+    """A user's code is imported only if the actor is not one of ours. `acting` changes settings that allow it."""
+    changed = _acting_settings(run, algorithm_of(run, algorithm), acting) if acting else None
 
     def custom_actor(spaces: Spaces) -> Any:
         entry = algorithm_of(run, algorithm)
-        return build_algorithm(entry.algorithm, run.settings_as(entry.settings_class), spaces).actor
+        return build_algorithm(entry.algorithm, changed or run.settings_as(entry.settings_class), spaces).actor
 
     if algorithm:
         algorithm_of(run, algorithm)

@@ -21,7 +21,7 @@ class RandomAgent:
     def __init__(self, space: gym.Space) -> None:
         self.space = space
 
-    def start(self, seeds: Sequence[int]) -> None:
+    def start(self, seeds: Sequence[int], infos: Sequence[Mapping[str, Any]]) -> None:
         (seed,) = seeds
         self.space.seed(int(episode_generator(seed).integers(2**31)))
 

@@ -92,7 +92,7 @@ def _what_must_match(learner: Learner, fixed: Sequence[str]) -> Hashable:
     """Beside the shapes: the optimiser's options but for its rates, and whatever the returns to go depend on."""
     options, moments = learner.options, torch.tensor([0, 1, 10, learner.settings.steps // 2, learner.settings.steps])
     groups = [
-        {key: list(map(value, moments)) if key == "schedule" else value for key, value in group.items()}
+        {key: list(map(value, moments)) if key == "schedule" and value else value for key, value in group.items()}
         | {"params": None, "lr": None}
         for group in learner.updater.optimiser.param_groups
     ]

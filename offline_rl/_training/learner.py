@@ -53,6 +53,7 @@ class Learner:
         self.settings = settings = run.settings_as(entry.settings_class)
         self.seeds, dataset = Seeds.of(settings.seed), run.record.dataset
         scalers = data.transitions.scalers if data else Scalers.fitted(dataset, None, None, settings.frame_stack)
+        self.scalers = scalers
         self.algorithm = moved(build_algorithm(entry.algorithm, settings, scalers.spaces), device)
         if data:
             statistics = scalers.observations.mean, scalers.observations.std

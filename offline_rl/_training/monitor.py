@@ -19,6 +19,7 @@ from offline_rl._runs.folder import DIVERGED, Run
 from offline_rl._runs.rows import Row
 from offline_rl._training import checkpoints
 from offline_rl._training.learner import Learner
+from offline_rl._training.predicting import save_model_predictions
 from offline_rl.policies.files import weights_of
 
 MOST_VALIDATION_ROWS = 2048
@@ -60,6 +61,7 @@ class Monitor:
         if step != self.progress.last_row_step and (logs or evaluates):
             self._write_row(logs, evaluates, on_env_step)
         if is_last:
+            save_model_predictions(self.learner, self.evaluator, on_env_step)
             self.run.metrics.seal()
             checkpoints.save_policies(self.run, self.learner, self.progress)
             self.finished = True

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ class Protocol:
     """The run's, with the environment to score in."""
     elsewhere: dict[str, Any] | None = None
     """The ID and the arguments of an environment that the user chose."""
+    acting: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Changes to the settings that only acting reads."""
 
 
 def protocol_of(
@@ -35,14 +37,14 @@ def protocol_of(
     protocol = Protocol(count, run.settings.eval_seed if seed is None else seed, dataset)
     if not (env or arguments):
         return protocol
-    from offline_rl._data.environment import registered_spec
+    from offline_rl._data.environment import preprocessed, registered_spec
 
     if dataset.coding:
         raise OfflineRLError(
             f"The import of {dataset.dataset_id} recoded its values, so its policy does not speak an environment's "
             "units. Import the log with --env, or call `offline_rl.load_policy` in a loop of your own."
         )
-    spec = registered_spec(env) if env else dataset.scoring_environment or {}
+    spec = preprocessed(registered_spec(env), run.settings) if env else dataset.scoring_environment or {}
     options = _environment_arguments(arguments)
     keywords = {key: value for key, value in options.items() if key != "max_episode_steps"}
     spec = spec | {"kwargs": (spec.get("kwargs") or {}) | keywords}
@@ -86,7 +88,7 @@ def score(run: Run, path: Path, protocol: Protocol) -> dict[str, Any]:
     if not protocol.elsewhere:
         _warn_of_environment(run, attempts[-1].get("simulators", {}) if attempts else {})
     with evaluator, tuned(choose_device("cpu"), choose_threads(attempts[-1]["threads"] if attempts else 1)):
-        policy, step = saved_policy(run, path)
+        policy, step = saved_policy(run, path, acting=protocol.acting)
         evaluation = evaluator.run(policy)
     # The data's return and the reference returns say nothing of another environment.
     data, reference = (None, None) if protocol.elsewhere else (run.data_return, run.record.dataset.reference)
@@ -98,6 +100,7 @@ def score(run: Run, path: Path, protocol: Protocol) -> dict[str, Any]:
         "episodes": protocol.episodes,
         "seed": protocol.seed,
         "other_environment": protocol.elsewhere,
+        "changed_settings": dict(protocol.acting),
         "mean_return": mean,
         "std_return": float(evaluation.returns.std()),
         "returns": evaluation.returns.tolist(),

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from offline_rl._config.errors import OfflineRLError, first_line, too_new
-from offline_rl._config.files import read_json, write_json
+from offline_rl._config.errors import OfflineRLError
+from offline_rl._config.files import write_json
 from offline_rl._config.manifest import Record
 from offline_rl._runs.folder import is_unused
+from offline_rl._runs.records import read_record
 
 FORMAT_VERSION = 1
 FILE_NAME = "tune.json"
@@ -40,13 +41,7 @@ def open_journal(folder: Path, question: dict[str, Any]) -> Journal:
     if not (path := folder / FILE_NAME).exists():
         (journal := Journal(question=question, trials=[])).save(folder)
         return journal
-    content = read_json(path, _FIX)
-    if isinstance(version := content.get("format_version"), int) and version > FORMAT_VERSION:
-        raise too_new(path, version, FORMAT_VERSION)
-    try:
-        journal = Journal.model_validate(content)
-    except ValueError as error:
-        raise OfflineRLError(f"{path} is damaged ({first_line(error)}). {_FIX}") from None
+    journal = read_record(path, Journal, FORMAT_VERSION, _FIX)
     if changed := [key for key in question if not _agrees(question[key], journal.question.get(key))]:
         raise OfflineRLError(
             f"{folder} holds a search with other {changed[0]}. Repeat the command that began it, with more --trials "

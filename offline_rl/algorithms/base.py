@@ -170,23 +170,12 @@ def action_errors(ours: Tensor, logged: Tensor) -> Tensor:
     return (ours - logged).square().mean(dim=-1) if ours.is_floating_point() else (ours != logged).float()
 
 
-class CriticAlgorithm(Algorithm):
-    """An algorithm whose `critics` fit a TD target. It gets target networks, n-step returns and the samplers."""
+class TargetAlgorithm(Algorithm):
+    """An algorithm that may have target networks."""
 
-    settings: CriticSettings
-    critics: Critics | DiscreteCritics
-
-    def __init__(self, settings: CriticSettings, spaces: Spaces) -> None:
+    def __init__(self, settings: Settings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
         self._target_pairs: list[tuple[nn.Module, nn.Module]] = []
-
-    @property
-    def critic_architecture(self) -> Architecture:
-        return self.architecture(self.settings.critic_layers, self.settings.critic_layer_norm)
-
-    def critic_count(self, usual: int = 2) -> int:
-        """The `critics` setting, or `usual` where that is `auto`."""
-        return usual if self.settings.critics == "auto" else self.settings.critics
 
     def target_of(self, network: Trained) -> Trained:
         """A frozen copy that follows the network at `target_update_rate`."""
@@ -197,6 +186,31 @@ class CriticAlgorithm(Algorithm):
     @functools.cached_property
     def _targets_and_followed(self) -> list[list[Tensor]]:
         return [[weight for pair in self._target_pairs for weight in pair[side].parameters()] for side in (0, 1)]
+
+    def _after_step(self) -> None:
+        settings: Any = self.settings
+        if not (self._target_pairs and self.every(getattr(settings, "target_update_every", 1))):
+            return
+        targets, followed = self._targets_and_followed
+        rate = settings.target_update_rate
+        if isinstance(rate, Tensor):  # One for each member of a population.
+            rate = [rate.view(-1, *[1] * (target.dim() - 1)) for target in targets]
+        torch._foreach_lerp_(targets, followed, rate)
+
+
+class CriticAlgorithm(TargetAlgorithm):
+    """An algorithm whose `critics` fit a TD target. It gets target networks, n-step returns and the samplers."""
+
+    settings: CriticSettings
+    critics: Critics | DiscreteCritics
+
+    @property
+    def critic_architecture(self) -> Architecture:
+        return self.architecture(self.settings.critic_layers, self.settings.critic_layer_norm)
+
+    def critic_count(self, usual: int = 2) -> int:
+        """The `critics` setting, or `usual` where that is `auto`."""
+        return usual if self.settings.critics == "auto" else self.settings.critics
 
     def next_value(self, batch: Batch, noise: Any) -> Tensor:
         """The value of the next state, which the TD target bootstraps from. [B]."""
@@ -233,15 +247,6 @@ class CriticAlgorithm(Algorithm):
         target = self.td_target(batch, self.draw_noise(batch, random))
         error = self.critics(batch["observation"], batch["action"]) - target
         return super().validation_errors(batch, random) | {"td_error": error.square().mean(dim=0)}
-
-    def _after_step(self) -> None:
-        if not (self._target_pairs and self.every(self.settings.target_update_every)):
-            return
-        targets, followed = self._targets_and_followed
-        rate: Any = self.settings.target_update_rate
-        if isinstance(rate, Tensor):  # One for each member of a population.
-            rate = [rate.view(-1, *[1] * (target.dim() - 1)) for target in targets]
-        torch._foreach_lerp_(targets, followed, rate)
 
 
 def backup(batch: Batch, next_value: Tensor) -> Tensor:

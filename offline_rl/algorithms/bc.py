@@ -1,15 +1,18 @@
 """Behaviour cloning: squared error on continuous actions, cross-entropy on discrete ones."""
 
+import dataclasses
+
 from torch.nn.functional import mse_loss, nll_loss
 
 from offline_rl._batch import Batch, BatchSpec
 from offline_rl._config.settings import ActorSettings, OfflineSettings
 from offline_rl._random import Random
-from offline_rl.algorithms.base import Algorithm, Losses
+from offline_rl.algorithms.base import Algorithm, Losses, Metrics, action_errors
+from offline_rl.algorithms.chunks import ChunkSettings, check_chunks, chunk_error, chunk_spaces, chunked
 from offline_rl.nets import CategoricalActor, DeterministicActor, Spaces
 
 
-class BCSettings(ActorSettings, OfflineSettings):
+class BCSettings(ChunkSettings, ActorSettings, OfflineSettings):
     def unused(self, discrete: bool, online: bool) -> set[str]:
         return super().unused(discrete, online) | {"discount"}
 
@@ -22,8 +25,22 @@ class BC(Algorithm):
 
     def __init__(self, settings: BCSettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
-        self.actor = (CategoricalActor if spaces.discrete else DeterministicActor)(spaces, self.actor_architecture)
+        steps, kind = settings.action_chunk, CategoricalActor if spaces.discrete else DeterministicActor
+        self.actor = chunked(kind(chunk_spaces(spaces, steps), self.actor_architecture), spaces, steps)
+        if steps > 1:
+            self.needs = dataclasses.replace(self.needs, chunk=steps)
+
+    @classmethod
+    def check(cls, settings: BCSettings, spaces: Spaces) -> None:
+        check_chunks(settings, spaces)
 
     def losses(self, batch: Batch, noise: Random) -> Losses:
-        loss = nll_loss if self.spaces.discrete else mse_loss
-        return {"actor_loss": loss(self.actor(batch["observation"]), batch["action"])}, {}
+        ours, logged = self.actor(batch["observation"]), batch["action"]
+        if self.needs.chunk > 1:
+            return {"actor_loss": chunk_error(ours, logged, batch)}, {}
+        return {"actor_loss": (nll_loss if self.spaces.discrete else mse_loss)(ours, logged)}, {}
+
+    def validation_errors(self, batch: Batch, random: Random) -> Metrics:
+        if self.needs.chunk > 1:
+            return {"action_error": action_errors(self.actor(batch["observation"]), batch["action"])}
+        return super().validation_errors(batch, random)

@@ -11,12 +11,16 @@ from offline_rl.nets.network import Architecture, Network
 from offline_rl.nets.spaces import Spaces
 
 State = dict[str, Tensor]
+GOAL = "goal"
 # The last layer starts small, so that first actions are near the middle of their range.
 LAST_GAIN = 0.01
 
 
 class Actor(nn.Module):
     """What a policy needs of a network. Define `act`, or with memory `initial_state` and `step`."""
+
+    takes_goal: bool = False
+    """Whether its memory has an entry `goal`, which is set to the flat observation to reach when an episode begins."""
 
     def act(self, observation: Tensor) -> Tensor:
         """The action that is taken in evaluation. [B, S] -> [B, A], or [B] if discrete."""

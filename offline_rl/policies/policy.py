@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from offline_rl._config.spaces import SpaceField
 from offline_rl._random import Random
 from offline_rl._tensor_files import with_prefix
-from offline_rl.nets.actors import Actor, State
+from offline_rl.nets.actors import GOAL, Actor, State
 from offline_rl.policies.scalers import ActionScaler, ObservationScaler, spaces_of
 
 Perturbation = Callable[[Tensor, Callable[[bool], Tensor]], Tensor]
@@ -39,6 +39,9 @@ class PolicyModule(nn.Module):
                 dtype = getattr(torch, field.dtype)
                 state[f"frames{index}"] = torch.zeros(count, frames - 1, *field.shape, dtype=dtype, device=self.device)
         return state
+
+    def with_goal(self, state: State, goal: Sequence[Tensor]) -> State:
+        return state | {f"actor.{GOAL}": self.observation_scaler(goal)}
 
     def step(
         self,

@@ -14,6 +14,16 @@ from tests.support.forking import Forked
 
 COMMAND = [sys.executable, "-m", "offline_rl"]
 SMALL = ["hidden_width=16", "batch_size=16", "cql.proposals=2", "calql.proposals=2", "eval_episodes=2"]
+# What makes the larger algorithms small, beside `SMALL`.
+SIZES = {
+    "sacn": "critics=3",
+    "edac": "critics=3",
+    "dt": "context_length=3 blocks=2 longest_episode=20 warmup_updates=2",
+    "fql": "flow_steps=2 actor_layers=1 critic_layers=1",
+    "dreamer": "sequence_length=4 recurrent_size=16 latent_variables=3 latent_classes=5 bins=9 hidden_layers=1 "
+    "imagination_steps=2 image_channels=2 warmup_updates=2",
+    "efficientzero": "simulations=3 sampled_actions=3 bins=9 prefix_size=8 projection_size=8 unroll_steps=2",
+}
 TINY = ["--dataset", EMBEDDED_ID, *SMALL]
 
 
@@ -91,4 +101,9 @@ def tiny(name, discrete=False):
     """The arguments of a small run of any algorithm. Discrete ones get a recorded CartPole set."""
     if name in ("sac", "dqn"):
         return [name, "--env", "CartPole-v1" if discrete else "Hopper-v5", *SMALL, "warmup_env_steps=20"]
-    return [name, *(["--dataset", record_random("CartPole-v1"), *SMALL] if discrete else TINY)]
+    data = ["--dataset", record_random("CartPole-v1"), *SMALL] if discrete else TINY
+    return [name, *data, *SIZES.get(name, "").split()]
+
+
+def sizes(name):
+    return dict(word.split("=") for word in SIZES.get(name, "").split())

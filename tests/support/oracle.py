@@ -8,7 +8,7 @@ from torchrl.modules import ValueOperator
 from torchrl.objectives import SoftUpdate
 
 from offline_rl._batch import as_tensordict
-from offline_rl._config.registry import BUILT_IN, find_algorithm
+from offline_rl._config.registry import BUILT_IN, SETTINGS, find_algorithm
 from offline_rl._config.resolve import resolve
 from offline_rl._random import Stream
 from offline_rl._training.building import build_algorithm, form_for
@@ -28,6 +28,8 @@ FORMS = [
     for discrete in (False, True)
     if ("discrete" if discrete else "continuous") in form_for(find_algorithm(name).algorithm, discrete).actions
 ]
+OFFLINE = [form for form in FORMS if "dataset" in SETTINGS[form[0]].model_fields]
+STATEFUL = ("dt", "fql", "gcbc", "gciql", "dreamer", "efficientzero")
 WITH_CRITIC = [form for form in FORMS if issubclass(find_algorithm(form[0]).algorithm, CriticAlgorithm)]
 
 
@@ -163,7 +165,8 @@ def prepared(loss):
 
 
 def critic_modules(algorithm):
-    return [ValueOperator(Plain(algorithm.critics.body, member), ["observation", "action"]) for member in range(2)]
+    members = range(algorithm.critics.members)
+    return [ValueOperator(Plain(algorithm.critics.body, member), ["observation", "action"]) for member in members]
 
 
 def layers_of(parameters):
@@ -173,11 +176,12 @@ def layers_of(parameters):
 
 
 def stacked(tensors):
-    return [torch.stack(pair) for pair in zip(*(as_linear_layers(tensors, member) for member in range(2)), strict=True)]
+    members = (as_linear_layers(tensors, member) for member in range(len(tensors[0])))
+    return [torch.stack(layers) for layers in zip(*members, strict=True)]
 
 
 def copy_weights(mlp, parameters):
-    ours = stacked(tensors_of(mlp)) if len(mlp.layers[0].weight) == 2 else as_linear_layers(tensors_of(mlp), 0)
+    ours = stacked(tensors_of(mlp)) if len(mlp.layers[0].weight) > 1 else as_linear_layers(tensors_of(mlp), 0)
     for theirs, value in zip(layers_of(parameters), ours, strict=True):
         theirs.data.copy_(value)
 
@@ -193,7 +197,7 @@ def assert_same(ours, theirs):
 def assert_same_gradients(mlp, parameters):
     gradients = [tensor.grad for tensor in tensors_of(mlp)]
     assert all(gradient.abs().max() > 0 for gradient in gradients)
-    ours = stacked(gradients) if len(mlp.layers[0].weight) == 2 else as_linear_layers(gradients, 0)
+    ours = stacked(gradients) if len(mlp.layers[0].weight) > 1 else as_linear_layers(gradients, 0)
     assert_same(ours, [tensor.grad for tensor in layers_of(parameters)])
 
 

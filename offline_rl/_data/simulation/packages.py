@@ -26,9 +26,15 @@ SIMULATORS = {
     "minigrid": ("minigrid", "minigrid"),
     "ale_py": ("atari", "ale-py"),
     "minatar": ("minatar", "minatar"),
+    "ogbench": ("ogbench", "ogbench"),
 }
 # Entry points under these modules run on a physics engine that is released apart from them.
-_ENGINES = {"gymnasium.envs.mujoco": "mujoco", "gymnasium_robotics": "mujoco", "gymnasium.envs.box2d": "box2d"}
+_ENGINES = {
+    "gymnasium.envs.mujoco": "mujoco",
+    "gymnasium_robotics": "mujoco",
+    "ogbench": "mujoco",
+    "gymnasium.envs.box2d": "box2d",
+}
 
 
 class NoEnvironment(OfflineRLError):

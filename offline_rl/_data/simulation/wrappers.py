@@ -1,11 +1,14 @@
 """Putting a dataset's wrappers on its environment, each exactly once."""
 
+import contextlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import WrapperSpec, load_env_creator
+from numpy.random import mtrand
 
 from offline_rl._config.errors import OfflineRLError, first_line
 from offline_rl._config.messages import warn
@@ -84,6 +87,44 @@ def _checked(entry_point: str, creator: Any, options: dict[str, Any] | None) -> 
                 f"run. Register the environment with this wrapper in a module, and name that in {ALLOW_VARIABLE}."
             )
     return options or {}
+
+
+class OGBenchTasks(gym.Wrapper):
+    """OGBench's protocol: consecutive seeds take its tasks in turn, and only an episode's last step can succeed.
+
+    Its environments draw from NumPy's global generator, so each gets a seeded one of its own in that place.
+    """
+
+    def __init__(self, environment: gym.Env) -> None:
+        super().__init__(environment)
+        self._generator = np.random.MT19937(0)
+
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        return self.env.spec
+
+    @contextlib.contextmanager
+    def _own_generator(self) -> Iterator[None]:
+        before = mtrand.get_bit_generator()
+        mtrand.set_bit_generator(self._generator)
+        try:
+            yield
+        finally:
+            mtrand.set_bit_generator(before)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is not None:
+            self._generator = np.random.MT19937(seed)
+            self.env.action_space.seed(seed)
+            options = {"task_id": seed % self.get_wrapper_attr("num_tasks") + 1} | (options or {})
+        with self._own_generator():
+            return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        with self._own_generator():
+            observation, reward, terminated, truncated, info = self.env.step(action)
+        info = info if terminated or truncated else {key: value for key, value in info.items() if key != "success"}
+        return observation, reward, terminated, truncated, info
 
 
 class ExplainedFailures(gym.Wrapper):

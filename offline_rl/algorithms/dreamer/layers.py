@@ -13,11 +13,11 @@ _TRUNCATED_GAIN = 1.1368
 
 
 def symlog(values: Tensor) -> Tensor:
-    return values.abs().log1p().copysign(values)
+    return values.sign() * values.abs().log1p()
 
 
 def symexp(values: Tensor) -> Tensor:
-    return values.abs().expm1().copysign(values)
+    return values.sign() * values.abs().expm1()
 
 
 def weights(*shape: int, inputs: int, gain: float = 1) -> nn.Parameter:

@@ -1,6 +1,5 @@
 """Dreamer's losses. Within this file, sequences are [T, B, ...]."""
 
-import copy
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from offline_rl._batch import Batch, BatchSpec
 from offline_rl._random import Random, Stream
-from offline_rl.algorithms.base import Algorithm, Losses, Metrics, require_one_kind_of_action, warmup
+from offline_rl.algorithms.base import Losses, Metrics, TargetAlgorithm, require_one_kind_of_action, warmup
 from offline_rl.algorithms.dreamer.acting import DreamerActor
 from offline_rl.algorithms.dreamer.dynamics import features_of
 from offline_rl.algorithms.dreamer.layers import mlp, symexp
@@ -41,7 +40,7 @@ def lambda_returns(reward: Tensor, discount: Tensor, value: Tensor, weight: Tens
     return torch.stack(returns[:0:-1])
 
 
-class Dreamer(Algorithm):
+class Dreamer(TargetAlgorithm):
     settings: DreamerSettings
     actor: DreamerActor
     return_range: Tensor
@@ -56,7 +55,7 @@ class Dreamer(Algorithm):
         self.reward = mlp(features, width, 1, name, settings.bins, gain=0)
         self.continuation = mlp(features, width, 1, name, 1)
         self.critic = mlp(features, width, settings.hidden_layers, name, settings.bins, gain=0)
-        self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        self.slow_critic = self.target_of(self.critic)
         self.two_hot = TwoHot(symexp(torch.linspace(0, OUTERMOST_BIN, settings.bins // 2 + 1)[1:]))
         self.register_buffer("return_range", torch.zeros(2))
 
@@ -172,10 +171,6 @@ class Dreamer(Algorithm):
             slow = self.two_hot.mean(self.slow_critic(states))
         loss = self.two_hot.loss(self.critic(states), returns, slow)
         return REPLAY_VALUE_WEIGHT * (going_on[:-1].flatten() * loss).mean()
-
-    def after_update(self) -> None:
-        slow, trained = (list(network.parameters()) for network in (self.slow_critic, self.critic))
-        torch._foreach_lerp_(slow, trained, self.settings.target_update_rate)  # type: ignore[arg-type]
 
     def predicted_value(self, observation: Tensor, action: Tensor) -> Tensor:
         state = {name: one.to(observation) for name, one in self.actor.initial_state(len(observation)).items()}

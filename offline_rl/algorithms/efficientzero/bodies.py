@@ -15,7 +15,10 @@ HEAD_CHANNELS = 16
 class Activation(nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.forward = ACTIVATIONS[name]  # type: ignore[method-assign]
+        self.function = ACTIVATIONS[name]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.function(inputs)
 
 
 def dense(inputs: int, width: int, outputs: int, settings: EfficientZeroSettings) -> nn.Sequential:

@@ -16,7 +16,7 @@ from offline_rl.algorithms.efficientzero.model import Model, squashed
 from offline_rl.algorithms.efficientzero.planning import SearchingActor, plan, slot_count
 from offline_rl.algorithms.efficientzero.settings import EfficientZeroSettings
 from offline_rl.nets import Spaces
-from offline_rl.policies.files import weights_of
+from offline_rl.policies.files import load_weights, weights_of
 
 
 class EfficientZero(Algorithm):
@@ -146,7 +146,7 @@ class EfficientZero(Algorithm):
 
     def after_update(self) -> None:
         if self.every(self.settings.target_update_every):
-            torch._foreach_copy_(*(list(weights_of(one).values()) for one in (self.target, self.actor.model)))
+            load_weights(self.target, weights_of(self.actor.model))
 
     def predicted_value(self, observation: Tensor, action: Tensor) -> Tensor:
         model = self.actor.model

@@ -1,0 +1,49 @@
+"""What Dreamer and EfficientZero learn with `--preset quick`, online, offline and from images.
+
+python benchmarks/models.py --folder runs/models
+"""
+
+from pathlib import Path
+
+from suite_data import SUITE, prepare
+from workbench import FRESH_SEED, Workbench, kept, offline_rl, row, table
+
+from offline_rl._runs.folder import Run
+
+RANDOM_CARTPOLE, BREAKOUT = "suite/cartpole-random-v0", "MinAtar/Breakout-v1"
+PROTOCOL = f"eval_episodes=20 eval_seed={FRESH_SEED} eval_every=1e9"
+SEEDS = (1, 2, 3)  # The presets were chosen on seed 10.
+CASES = {
+    "dreamer --env CartPole-v1": SEEDS,
+    "dreamer --env Pendulum-v1 steps=2000": SEEDS,
+    f"dreamer --dataset {RANDOM_CARTPOLE} steps=2000": SEEDS,
+    f"dreamer --env {BREAKOUT} steps=3000 updates_per_env_step=0.125 latent_classes=8": SEEDS[:1],
+    "efficientzero --env CartPole-v1": SEEDS,
+    "efficientzero --env Pendulum-v1": SEEDS,
+    f"efficientzero --dataset {RANDOM_CARTPOLE} steps=1500": SEEDS,
+    f"efficientzero --env {BREAKOUT} updates_per_env_step=0.125": SEEDS[:1],
+}
+
+
+def trained(bench: Workbench, case: str, seed: int) -> tuple[float, float]:
+    """The last policy's return, and the run's minutes."""
+    path: Path = bench.run(None, f"{case} --preset quick {PROTOCOL}", seed)
+    run = Run.open(path)
+    return run.metrics.read()[-1]["eval/return"], run.timing.read()[-1]["seconds"] / 60
+
+
+def main() -> None:
+    bench = Workbench(__doc__)
+    prepare(bench, next(dataset for dataset in SUITE if dataset.name == RANDOM_CARTPOLE))
+    cases = {case: seeds for case, seeds in CASES.items() if bench.only in case}
+    pending = {case: [bench.pool.submit(trained, bench, case, seed) for seed in cases[case]] for case in cases}
+    table("`offline-rl train ... --preset quick`", "Return of each seed", "Minutes a run")
+    for case, futures in pending.items():
+        returns, minutes = zip(*(future.result() for future in futures), strict=True)
+        row(f"`{case}`", ", ".join(f"{value:.4g}" for value in returns), f"{max(minutes):.0f}")
+    words = "collect", "--env", BREAKOUT, "--episodes", 200, "--name", "local/breakout-random-v0"
+    row("A random policy on Breakout", kept(bench.folder / "breakout.json", lambda: offline_rl(*words))["returns"], "")
+
+
+if __name__ == "__main__":
+    main()

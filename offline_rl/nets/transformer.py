@@ -1,0 +1,61 @@
+"""A causal transformer in GPT-2's layout. Torch's own draws its dropout in a way that a population cannot repeat."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from offline_rl._random import Random
+from offline_rl.nets.mlp import ACTIVATIONS
+
+WEIGHT_STD = 0.02
+_HIDDEN = -1e9
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int, heads: int, activation: str) -> None:
+        super().__init__()
+        self.heads, self.activation = heads, ACTIVATIONS[activation]
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
+        self.widen, self.narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        for layer in (self.query, self.key, self.value, self.mix, self.widen, self.narrow):
+            nn.init.normal_(layer.weight, std=WEIGHT_STD)
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, tokens: Tensor, wanted: slice, bias: Tensor, drop: Callable[[Tensor], Tensor]) -> Tensor:
+        normal = self.attention_norm(tokens)
+        query, key, value = (
+            one.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for one in (self.query(normal[:, wanted].contiguous()), self.key(normal), self.value(normal))
+        )
+        attention = bias[..., wanted, :].add(query @ key.mT, alpha=key.shape[-1] ** -0.5).softmax(dim=-1)
+        tokens = tokens[:, wanted] + drop(self.mix((drop(attention) @ value).transpose(1, 2).flatten(2)))
+        hidden = self.activation(self.widen(self.mlp_norm(tokens).flatten(0, 1)))
+        return tokens + drop(self.narrow(hidden)).view_as(tokens)
+
+
+class Transformer(nn.Module):
+    def __init__(self, width: int, blocks: int, heads: int, activation: str, dropout: float) -> None:
+        super().__init__()
+        self.first_norm, self.last_norm, self.dropout = nn.LayerNorm(width), nn.LayerNorm(width), dropout
+        self.blocks = nn.ModuleList(_Block(width, heads, activation) for _ in range(blocks))
+
+    def forward(
+        self, tokens: Tensor, wanted: slice, random: Random | None = None, real: Tensor | None = None
+    ) -> Tensor:
+        """tokens [B, T, width] -> the `wanted` ones' outputs, which are all that the last block computes.
+
+        With `random` there is dropout. No token attends to one that `real` [B, T] marks as padding.
+        """
+
+        def drop(values: Tensor) -> Tensor:
+            return values * random.dropout(self.dropout, *values.shape) if random and self.dropout else values
+
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        seen = places <= places[:, None]
+        bias = (~(seen if real is None else seen & real[:, None, None])).to(tokens.dtype) * _HIDDEN
+        tokens = drop(self.first_norm(tokens))
+        for block in self.blocks:
+            tokens = block(tokens, wanted if block is self.blocks[-1] else slice(None), bias, drop)
+        return self.last_norm(tokens)
