@@ -1,4 +1,4 @@
-"""Updates a second beside TorchRL and d3rlpy: the same arrays and sizes, sampling and logging included.
+"""Updates a second beside TorchRL, d3rlpy and sheeprl: the same arrays and sizes, sampling and logging included.
 
     python benchmarks/speed.py --d3rlpy-python .venv-d3rlpy/bin/python
 
@@ -36,8 +36,14 @@ CONTENDERS = {
     "cql": TORCHRL | TUNED_TORCHRL | D3RLPY | {"offline-rl, exact": ("with_offline_rl", "penalty=exact")} | OURS,
     "iql": TORCHRL | TUNED_TORCHRL | D3RLPY | OURS,
     **dict.fromkeys(["bc", "td3bc", "sac", "dqn", "discrete-cql", "discrete-bc"], TORCHRL | D3RLPY | OURS),
-    "discrete-iql": TORCHRL | OURS,
-    **dict.fromkeys(["rebrac", "calql", "pixel-cql"], D3RLPY | OURS),
+    "sacn": TORCHRL | D3RLPY | OURS,
+    **dict.fromkeys(["discrete-iql", "fql"], TORCHRL | OURS),
+    "dreamer": {
+        "sheeprl": ("with_sheeprl", ""),
+        "TorchRL, eager": ("with_torchrl_dreamer", ""),
+        "offline-rl": OURS["offline-rl"],
+    },
+    **dict.fromkeys(["rebrac", "calql", "pixel-cql", "dt"], D3RLPY | OURS),
 }
 
 
@@ -74,7 +80,7 @@ def race(algorithm: str, threads: int, args: argparse.Namespace, folder: Path) -
         )
     variants = {f"offline-rl, {words}": ("with_offline_rl", words) for words in args.variants}
     for name, (script, variant) in (CONTENDERS[algorithm] | variants).items():
-        python = args.d3rlpy_python if script == "with_d3rlpy" else sys.executable
+        python = {"with_d3rlpy": args.d3rlpy_python, "with_sheeprl": args.sheeprl_python}.get(script, sys.executable)
         if python and name not in args.skip and (args.only is None or name in [*args.only, *variants]):
             contenders[name] = Contender(python, script, [algorithm, variant, args.device], threads, folder)
     for contender in contenders.values():
@@ -91,6 +97,7 @@ def race(algorithm: str, threads: int, args: argparse.Namespace, folder: Path) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--d3rlpy-python", type=os.path.abspath, help="d3rlpy pins an old Gymnasium, so it lives apart")
+    parser.add_argument("--sheeprl-python", type=os.path.abspath, help="sheeprl lives apart too")
     parser.add_argument("--algorithms", nargs="+", default=list(CONTENDERS), choices=list(CONTENDERS))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=7)

@@ -52,7 +52,7 @@ class BatchSpec:
     chunk: int = 1
     """How many consecutive actions make up `action`. `next` then spans as many steps."""
     notes: int = 0
-    """How many numbers `prepare` keeps with each row. They are `notes` in a batch, and start as zeros."""
+    """How many numbers `annotate_batch` keeps with each row. They are `notes` in a batch, and start as zeros."""
     priority_exponent: float = 0
     """Above 0, new experience is drawn by this power of the `priority` that `losses` last gave its row."""
     importance_exponent: float = 1

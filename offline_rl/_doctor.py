@@ -22,6 +22,7 @@ _SAMPLES = {
     "gymnasium_robotics": "FrankaKitchen-v1",
     "minigrid": "MiniGrid-FourRooms-v0",
     "ale_py": "ALE/Pong-v5",
+    "ogbench": "pointmaze-medium-v0",
 }
 
 

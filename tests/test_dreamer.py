@@ -162,7 +162,7 @@ def test_acting_follows_the_states_of_training_and_the_action_really_taken(discr
     uniforms = torch.stack([oracle.random(step).uniform(1, 1, VARIABLES) for step in range(LENGTH)])
     state = ours.actor.initial_state(1)
     for step, recurrent in enumerate(ours._observed(steps, uniforms)[0]):
-        state = ours.actor.took(state, steps["action"][step]) if step else state
+        state = ours.actor.remember_action(state, steps["action"][step]) if step else state
         _, state = ours.actor.step(steps["observation"][step], torch.zeros(1), state, oracle.random(step), True)
         torch.testing.assert_close(state["recurrent"], recurrent)
 

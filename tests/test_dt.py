@@ -83,7 +83,7 @@ def test_acting_sees_the_last_steps_and_counts_its_return_down(discrete):
         state = actor.initial_state(1)
     for step in range(10):
         action, state = actor.step(rows["observation"][step, None], rewards[step, None], state, oracle.random(), False)
-        state = actor.took(state, rows["action"][step, None])
+        state = actor.remember_action(state, rows["action"][step, None])
         expected = torchs_own(actor, episode[max(step + 1 - CONTEXT, 0) : step + 1])[-1]
         oracle.assert_same(action[0], expected.argmax() if discrete else expected.tanh())
 

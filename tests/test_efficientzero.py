@@ -108,7 +108,7 @@ def cross_entropy(logits, target, limit=20):
 def test_losses_and_gradients_equal_the_formulas_row_by_row(discrete):
     ours, batch = built(discrete, cloning_weight=0.3), windows(discrete)
     with torch.no_grad(), oracle.in_float64():
-        batch.update(ours.prepare(batch, oracle.random()))
+        batch.update(ours.annotate_batch(batch, oracle.random()))
     noise, model = oracle.drawn_noise(ours, batch), ours.actor.model
     losses, metrics = ours.losses(batch, noise)
 
@@ -180,10 +180,12 @@ def test_sampled_choices_are_legal_and_their_prior_is_how_often_each_was_drawn()
 def test_only_reanalysed_and_new_rows_are_searched_and_the_logged_action_is_tried():
     ours, batch = built(False, reanalyse_fraction=0), windows(False)
     with torch.no_grad(), oracle.in_float64():
-        first = ours.prepare(batch.set("notes", torch.zeros(*batch.shape, ours.needs.notes)), oracle.random())["notes"]
+        first = ours.annotate_batch(batch.set("notes", torch.zeros(*batch.shape, ours.needs.notes)), oracle.random())[
+            "notes"
+        ]
         torch.testing.assert_close(first[..., :ACTIONS], batch["action"] * batch["mask"][..., None])
         batch["notes"] = first * torch.tensor([0, 1, 1]).view(3, 1, 1)
-        second = ours.prepare(batch, oracle.random(1))["notes"]
+        second = ours.annotate_batch(batch, oracle.random(1))["notes"]
     assert torch.equal(second[1:], first[1:]) and second[0].any(dim=-1).all() and not torch.equal(second[0], first[0])
 
 

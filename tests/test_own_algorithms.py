@@ -20,6 +20,7 @@ import offline_rl
 from offline_rl import algorithms, nets
 from offline_rl._config import registry
 from offline_rl._config.dataset_ids import EMBEDDED_ID
+from offline_rl._config.resolve import resolve
 from offline_rl._runs.folder import Run
 from tests.support import oracle
 from tests.support.commands import TINY, ended, run, started, wait_until
@@ -366,3 +367,13 @@ def test_status_imports_no_torch(cli):
     cli("train", "awac.py:AWAC", *TINY, "steps=1").ok()
     result = run("status", "--json", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert json.loads(result.out)[0]["state"] == "finished" and " torch\n" not in result.err
+
+
+def test_class_with_the_name_of_a_later_built_in_one_does_not_read_its_presets():
+    class EDAC(algorithms.IQL):
+        pass
+
+    class Child(algorithms.EDAC):
+        pass
+
+    assert [resolve(kind, presets=["quick"]).hidden_width for kind in (EDAC, Child)] == [128, 64]

@@ -13,6 +13,7 @@ NAME, VARIANT, DEVICE = sys.argv[1:]
 KIND, _, ALGORITHM = NAME.rpartition("-")
 KIND = KIND or ("discrete" if ALGORITHM == "dqn" else "continuous")
 BATCH_SIZE, WIDTH, LAYERS, PROPOSALS, LOG_EVERY = 256, 256, 2, 10, 100
+CRITICS, SEQUENCES, SEQUENCE_LENGTH = 10, 16, 64  # For SAC-N, and for Dreamer.
 
 # Libraries print to stdout, so the answers keep a copy of it to themselves.
 _answers = os.fdopen(os.dup(1), "w", buffering=1)

@@ -3,7 +3,7 @@
 import d3rlpy
 import numpy as np
 from d3rlpy import algos, models
-from turns import BATCH_SIZE, DEVICE, KIND, LAYERS, NAME, PROPOSALS, WIDTH, logged, serve
+from turns import BATCH_SIZE, CRITICS, DEVICE, KIND, LAYERS, NAME, PROPOSALS, WIDTH, logged, serve
 
 arrays = np.load(f"{KIND}.npz")
 terminated, done, observations = arrays["next/terminated"][:, 0], arrays["next/done"][:, 0], arrays["observation"]
@@ -26,6 +26,11 @@ config = {
     "td3bc": algos.TD3PlusBCConfig(**pair),
     "rebrac": algos.ReBRACConfig(**pair | normalised),
     "sac": algos.SACConfig(**pair),
+    "sacn": algos.SACConfig(n_critics=CRITICS, **pair),
+    "dt": algos.DecisionTransformerConfig(
+        optim_factory=d3rlpy.optimizers.AdamWFactory(clip_grad_norm=0.25),
+        encoder_factory=models.VectorEncoderFactory([128], exclude_last_activation=True),
+    ),
     "dqn": algos.DoubleDQNConfig(**single),
     "discrete-cql": algos.DiscreteCQLConfig(**single),
     "discrete-bc": algos.DiscreteBCConfig(**single),
@@ -35,4 +40,7 @@ config = {
 }[NAME]
 learner = config.create(device="cpu:0" if DEVICE == "cpu" else "cuda:0")
 learner.build_with_dataset(dataset)
-serve(logged(lambda: learner.update(dataset.sample_transition_batch(BATCH_SIZE))))
+if NAME == "dt":
+    serve(logged(lambda: learner.update(dataset.sample_trajectory_batch(config.batch_size, config.context_size))))
+else:
+    serve(logged(lambda: learner.update(dataset.sample_transition_batch(BATCH_SIZE))))

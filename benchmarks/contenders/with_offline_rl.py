@@ -24,12 +24,17 @@ sizes = {"batch_size": BATCH_SIZE, "hidden_width": WIDTH, "actor_layers": LAYERS
 sizes |= {"proposals": PROPOSALS, "log_every": LOG_EVERY, "steps": 10**6} | (
     {"critic_layers": 1} if KIND == "pixel" else {}
 )
+presets = ["size1m"] if ALGORITHM == "dreamer" else []
 overrides = {key: value for key, value in sizes.items() if key in SETTINGS[ALGORITHM].model_fields}
+if ALGORITHM in ("dt", "dreamer"):  # These have their papers' sizes.
+    overrides = {"log_every": LOG_EVERY} | ({"dataset": store.manifest.dataset_id, "priors": 1} if presets else {})
 overrides |= dict(word.split("=") for word in VARIANT.split() if "=" in word)
 if "mkl" in VARIANT.split():
     os.environ["OFFLINE_RL_ONEDNN"] = "0"
 Run.is_online = False
-grid = [resolve(ALGORITHM, overrides | {"seed": seed}) for seed in range(int(overrides.pop("members", 1)))]
+grid = [
+    resolve(ALGORITHM, overrides | {"seed": seed}, presets=presets) for seed in range(int(overrides.pop("members", 1)))
+]
 runs, device = [Run.create(new_run_path(one), one, store.manifest) for one in grid], choose_device(DEVICE)
 with tuned(device, choose_threads(None), grid[0].precision):
     data = TrainingData(store, grid[0])

@@ -8,8 +8,16 @@ from tensordict import TensorDict
 from tensordict.nn import CudaGraphModule, NormalParamExtractor, TensorDictModule
 from torchrl import objectives
 from torchrl.data import TensorDictReplayBuffer, TensorStorage
-from torchrl.modules import MLP, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
-from turns import ALGORITHM, BATCH_SIZE, DEVICE, KIND, LAYERS, NAME, PROPOSALS, VARIANT, WIDTH, logged, serve
+from torchrl.modules import (
+    MLP,
+    FlowMatchingPolicy,
+    OneStepPolicy,
+    ProbabilisticActor,
+    QValueActor,
+    TanhNormal,
+    ValueOperator,
+)
+from turns import ALGORITHM, BATCH_SIZE, CRITICS, DEVICE, KIND, LAYERS, NAME, PROPOSALS, VARIANT, WIDTH, logged, serve
 
 arrays = {tuple(key.split("/")): torch.from_numpy(values) for key, values in np.load(f"{KIND}.npz").items()}
 data = TensorDict(arrays, [len(arrays["action",])]).exclude("episode", ("next", "truncated")).to(DEVICE)
@@ -18,8 +26,9 @@ states = data["observation"].shape[1]
 actions = data["action"].shape[1] if KIND == "continuous" else int(data["action"].max()) + 1
 
 
-def mlp(inputs: int, outputs: int) -> MLP:
-    return MLP(inputs, outputs, num_cells=[WIDTH] * LAYERS, activation_class=torch.nn.ReLU, device=DEVICE)
+def mlp(inputs: int, outputs: int, activation: type = torch.nn.ReLU, normalised: bool = False) -> MLP:
+    norms = {"norm_class": torch.nn.LayerNorm, "norm_kwargs": {"normalized_shape": WIDTH}} if normalised else {}
+    return MLP(inputs, outputs, num_cells=[WIDTH] * LAYERS, activation_class=activation, device=DEVICE, **norms)
 
 
 def head(outputs: int, keys: list[str], *last: torch.nn.Module) -> TensorDictModule:
@@ -45,6 +54,12 @@ loss = {
     "bc": lambda: objectives.BCLoss(plain, loss_function="l2"),
     "td3bc": lambda: objectives.TD3BCLoss(plain, critic, bounds=(-1, 1), **squared),
     "sac": lambda: objectives.SACLoss(gaussian, critic, **soft),
+    "sacn": lambda: objectives.SACLoss(gaussian, critic, num_qvalue_nets=CRITICS, **soft),
+    "fql": lambda: objectives.FQLLoss(
+        FlowMatchingPolicy(mlp(states + actions + 1, actions, torch.nn.GELU), actions),
+        OneStepPolicy(mlp(states + actions, actions, torch.nn.GELU), actions),
+        ValueOperator(mlp(states + actions, 1, torch.nn.GELU, normalised=True), ["observation", "action"]),
+    ),
     "dqn": lambda: objectives.DQNLoss(greedy, loss_function="smooth_l1", double_dqn=True, **discrete),
     "discrete-cql": lambda: objectives.DiscreteCQLLoss(greedy, loss_function="smooth_l1", **discrete),
     "discrete-iql": lambda: objectives.DiscreteIQLLoss(
@@ -52,7 +67,7 @@ loss = {
     ),
     "discrete-bc": lambda: objectives.BCLoss(head(actions, ["action"]), loss_function="cross_entropy"),
 }[NAME]()
-names = ["loss", "loss_bc", "loss_qvalue", "loss_cql", "loss_value", "loss_actor", "loss_alpha"]
+names = ["loss", "loss_bc", "loss_qvalue", "loss_cql", "loss_value", "loss_actor", "loss_alpha", "loss_flow"]
 if ALGORITHM != "bc":
     loss.make_value_estimator(gamma=0.99)
     targets = objectives.SoftUpdate(loss, tau=0.005)

@@ -18,3 +18,5 @@ BUILT_IN = {
     "dreamer": "offline_rl.algorithms.dreamer.learning:Dreamer",
     "efficientzero": "offline_rl.algorithms.efficientzero.learning:EfficientZero",
 }
+LATER_NAMES = ("sacn", "edac", "dt", "fql", "gcbc", "gciql", "dreamer", "efficientzero")
+"""An earlier release left these to users, whose own algorithms of such a name keep their meaning."""

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import Field, create_model
 
 from offline_rl._config import user_code
-from offline_rl._config.built_in import BUILT_IN
+from offline_rl._config.built_in import BUILT_IN, LATER_NAMES
 from offline_rl._config.errors import OfflineRLError, did_you_mean
 from offline_rl._config.settings import OfflineSettings, ScratchSettings, Settings
 from offline_rl._config.user_code import Code
@@ -43,6 +43,12 @@ class Entry:
         parents = (_built_in_name(parent) for parent in self.algorithm.__mro__ if self.code)
         return list(dict.fromkeys(filter(None, [next(filter(None, parents), None), self.name.lower()])))
 
+    @property
+    def preset_sections(self) -> list[str]:
+        """A user's class does not get the values of a later built-in one that merely has its name."""
+        inherited = [_built_in_name(parent) for parent in self.algorithm.__mro__]
+        return [name for name in self.sections if name not in LATER_NAMES or name in inherited]
+
 
 _loaded: dict[tuple[str, str], Entry] = {}
 
@@ -55,11 +61,11 @@ def find_algorithm(given: "str | type | Entry") -> Entry:
         _require_algorithm(given, repr(given))
         name = _built_in_name(given)
         return _built_in(name) if name else _register(given.__name__, given, *user_code.of_class(given))
-    if given.lower() in BUILT_IN:
+    if given.lower() in BUILT_IN and not (given.lower() in LATER_NAMES and given.lower() in _entry_points()):
         return _built_in(given.lower())
     if ":" in given or given.endswith(".py"):
         return _from_reference(None, given)
-    points = {point.name.lower(): point for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    points = _entry_points()
     if given.lower() in points:
         return _from_reference(points[given.lower()].name, points[given.lower()].value)
     names = [*BUILT_IN, *points]
@@ -67,6 +73,10 @@ def find_algorithm(given: "str | type | Entry") -> Entry:
         f"There is no algorithm {given!r}.{did_you_mean(given.lower(), names)} Choose from {', '.join(names)}, or name "
         "your own as FILE.py:Class."
     )
+
+
+def _entry_points() -> dict[str, importlib.metadata.EntryPoint]:
+    return {point.name.lower(): point for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
 
 
 def entry_of(settings: Settings) -> Entry:

@@ -108,7 +108,7 @@ def preset_values(entry: Entry, name: str) -> dict[str, Any]:
     """A preset serves several algorithms, each of which takes the keys that it has."""
     preset, fields = _read_bundled(_preset_path(name)), entry.settings_class.model_fields
     values = dict(preset)
-    for section in entry.sections:
+    for section in entry.preset_sections:
         values |= preset.get(section, {})
     return {key: value for key, value in values.items() if key in fields}
 

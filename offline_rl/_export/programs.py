@@ -124,7 +124,7 @@ class _GivenRandom(Random):
 
 
 class _WithState(nn.Module):
-    """Takes the observation, any goal, the last reward, the state and any noise. Gives the action and the next state."""
+    """From the observation, any goal, the last reward, the state and any noise, to the action and next state."""
 
     _ROWS = 7
 

@@ -92,7 +92,9 @@ def presets_by_algorithm(presets: Sequence[str], algorithms: Sequence[Entry]) ->
 
 def warn_of_absent_algorithms(keys: Iterable[str], algorithms: Sequence[Entry]) -> None:
     for key in keys:
-        if (section := key.partition(".")[0]) in BUILT_IN and not any(section in one.sections for one in algorithms):
+        section = key.partition(".")[0]
+        is_used = any(section in one.sections or key in one.settings_class.model_fields for one in algorithms)
+        if section in BUILT_IN and not is_used:
             warn(f"{key} has no effect, because the sweep has no {section} runs.")
 
 

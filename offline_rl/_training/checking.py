@@ -68,7 +68,7 @@ class Trial:
         self.algorithm = build_algorithm(entry.algorithm, settings, scalers.spaces)
         with torch.no_grad():
             self.algorithm.fit_to_data(DataSummary(-1, 1, observations.mean, observations.std))
-        # `prepare` reads values, which the fake device lacks.
+        # `annotate_batch` reads values, which the fake device lacks.
         preparing = self.algorithm if device == CPU else copy.deepcopy(self.algorithm)
         self._preparer = Updater(preparing, Stream(1))
         self.algorithm.to(device)

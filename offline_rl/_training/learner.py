@@ -120,7 +120,7 @@ class Learner:
     def _prepared(self, rows: Rows) -> Rows:
         if not self.algorithm.draws_alone:
             return rows
-        torch.default_generator.manual_seed(self.seeds.rows + self.step)  # A user's `prepare` may draw from it.
+        torch.default_generator.manual_seed(self.seeds.rows + self.step)  # A user's `annotate_batch` may draw from it.
         prepared = self.updater.prepared(rows, self._preparing.at(self.step))
         if self.algorithm.needs.notes:
             cast(RememberingSampler, self.sampler).keep(rows["notes"], prepared["notes"].cpu())

@@ -27,12 +27,12 @@ MOST_STEPS_PLAYED = 1000
 
 def save_model_predictions(learner: Learner, evaluator: Evaluator | None, on_env_step: Callable[[], None]) -> None:
     algorithm = learner.algorithm
-    if type(algorithm).predictions is Algorithm.predictions:
+    if type(algorithm).predictions_for_report is Algorithm.predictions_for_report:
         return
     with torch.no_grad(), evaluation_mode(algorithm):
         rows, which = _episode(learner, evaluator, on_env_step)
         episode = as_tensordict({name: values.to(learner.device) for name, values in rows.items()})
-        found = algorithm.predictions(episode, Stream(0, learner.device).at(0))
+        found = algorithm.predictions_for_report(episode, Stream(0, learner.device).at(0))
     series = {name: _series(*pair) for name, pair in found.items() if pair[1].dim() == 1}
     frames = {name: _frames(*pair) for name, pair in found.items() if pair[1].dim() > 1}
     write_predictions(learner.run, Predictions(step=learner.step, episode=which, series=series, frames=frames))

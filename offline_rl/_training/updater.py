@@ -58,10 +58,10 @@ class Updater:
         return scores
 
     def prepared(self, rows: Rows, random: Random) -> Rows:
-        """The rows with what the algorithm's `prepare` adds, on its device."""
+        """The rows with what the algorithm's `annotate_batch` adds, on its device."""
         rows = {name: values.to(self.device) for name, values in rows.items()}
         with torch.no_grad(), evaluation_mode(self.algorithm):
-            return rows | self.algorithm.prepare(as_tensordict(rows), random)
+            return rows | self.algorithm.annotate_batch(as_tensordict(rows), random)
 
     def variant(self, first: int, count: int) -> Hashable:
         """Equal for two stretches of updates that run the same operations."""

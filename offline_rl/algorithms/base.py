@@ -82,7 +82,7 @@ class Algorithm(nn.Module):
     def fit_to_data(self, data: DataSummary) -> None:
         """Runs before the first update, if there is a dataset. Keep what is needed of it in buffers."""
 
-    def prepare(self, batch: Batch, random: Random) -> dict[str, Tensor]:
+    def annotate_batch(self, batch: Batch, random: Random) -> dict[str, Tensor]:
         """Entries to add to the batch, for work such as a search. Unlike `losses`, it may branch on tensors' values.
 
         It runs without gradients, in evaluation mode. The entry `notes` is stored, if `needs` asks for notes.
@@ -92,7 +92,7 @@ class Algorithm(nn.Module):
     @property
     def draws_alone(self) -> bool:
         """Whether its batches depend on its weights, so that they cannot be drawn ahead or for several runs."""
-        return self.needs.remembers_rows or type(self).prepare is not Algorithm.prepare
+        return self.needs.remembers_rows or type(self).annotate_batch is not Algorithm.annotate_batch
 
     def draw_noise(self, batch: Batch, random: Random) -> Any:
         """What `losses` gets as `noise`. By default that is the source of random numbers itself."""
@@ -144,7 +144,7 @@ class Algorithm(nn.Module):
             return {}
         return {"action_error": action_errors(self.actor.act(batch["observation"]), batch["action"])}
 
-    def predictions(self, episode: Batch, random: Random) -> dict[str, tuple[Tensor, Tensor]]:
+    def predictions_for_report(self, episode: Batch, random: Random) -> dict[str, tuple[Tensor, Tensor]]:
         """For the report: by name, what a model predicts and what really happened, as [T] or [T, height, width, C].
 
         `episode` is an episode's first transitions, in order, with `return_to_go`.

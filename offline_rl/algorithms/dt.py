@@ -110,7 +110,7 @@ class DecisionActor(Actor):
         action = action.argmax(dim=-1) if self.spaces.discrete else self.spaces.snap(observation, action)
         return action, {"return_to_go": return_to_go, "step": step + 1, "action": action, "tokens": tokens}
 
-    def took(self, state: State, action: Tensor) -> State:
+    def remember_action(self, state: State, action: Tensor) -> State:
         return state | {"action": action if self.spaces.discrete else action.clamp(-1, 1)}
 
 

@@ -40,7 +40,7 @@ class Actor(nn.Module):
         """An action for each episode, and the new memory. `reward` [B] is the last step's, raw, and 0 at the start."""
         return (self.sample(observation, random) if explore else self.act(observation)), state
 
-    def took(self, state: State, action: Tensor) -> State:
+    def remember_action(self, state: State, action: Tensor) -> State:
         """The memory after `step`, given the action that was really taken. Exploring may have chosen another."""
         return state
 

@@ -62,7 +62,7 @@ class PolicyModule(nn.Module):
             return action
 
         action = perturbation(flat, ask_actor) if perturbation else ask_actor(False)
-        memory = self.actor.took(memory, action) if perturbation else memory
+        memory = self.actor.remember_action(memory, action) if perturbation else memory
         following |= {f"actor.{name}": tensor for name, tensor in memory.items()}
         return self.in_raw_units(flat, action), following
 

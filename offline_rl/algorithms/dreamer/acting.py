@@ -80,9 +80,9 @@ class DreamerActor(Actor):
             action = self.drawn(outputs, self.action_noise(random, len(outputs)))
         else:
             action = outputs.argmax(dim=-1) if self.spaces.discrete else _gaussian(outputs)[0]
-        return action, self.took(state, action)
+        return action, self.remember_action(state, action)
 
-    def took(self, state: State, action: Tensor) -> State:
+    def remember_action(self, state: State, action: Tensor) -> State:
         return state | {"action": self.coded(action)}
 
 

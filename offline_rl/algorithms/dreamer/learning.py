@@ -183,14 +183,14 @@ class Dreamer(TargetAlgorithm):
         _, losses, _ = self._model_losses(steps, uniforms)
         return {"model_error": torch.stack(list(losses.values())).sum().expand(len(batch))}
 
-    def predictions(self, episode: Batch, random: Random) -> dict[str, tuple[Tensor, Tensor]]:
+    def predictions_for_report(self, episode: Batch, random: Random) -> dict[str, tuple[Tensor, Tensor]]:
         """The model sees the first few observations, and from then on only the actions."""
         actor, variables, real = self.actor, self.settings.latent_variables, episode["next", "observation"]
         state = {name: one.to(real) for name, one in actor.initial_state(1).items()}
         state, features = actor.filtered(episode["observation"][:1], state, random), list[Tensor]()
         for step, action in enumerate(episode["action"].split(1)):
             if step < SEEN_BEFORE_PREDICTING:
-                state = actor.filtered(real[step, None], actor.took(state, action), random)
+                state = actor.filtered(real[step, None], actor.remember_action(state, action), random)
                 features.append(features_of(**state))
             else:
                 uniforms = random.uniform(1, 1, variables)

@@ -84,7 +84,7 @@ class DreamerSettings(DatasetOrEnvSettings):
         return super().unused(discrete, online) | ({"disagreement_weight"} if self.prior_count == 1 else set())
 
     def translated(self, key: str, value: Any) -> str | None:
-        matches = [one for one in TRANSLATIONS if f".{one.theirs}".endswith(f".{key}")]
+        matches = [one for one in TRANSLATIONS if f".{one.theirs}".endswith(f".{_SHEEPRL_2023.get(key, key)}")]
         try:
             ours = [f"{one.ours}={as_text(float(f'{one.convert(float(value), self):.12g}'))}" for one in matches]
         except (TypeError, ValueError, ArithmeticError):
@@ -116,13 +116,13 @@ _RENAMED = [
     ("environments", "run.envs", "env.num_envs"),
     ("action_repeat", "env.repeat", "env.action_repeat"),
     ("recurrent_size", "agent.dyn.rssm.deter", "algo.world_model.recurrent_model.recurrent_state_size"),
-    ("hidden_width", "agent.dyn.rssm.hidden", "algo.world_model.transition_model.hidden_size"),
+    ("hidden_width", "agent.dyn.rssm.hidden", "algo.world_model.recurrent_model.hidden_size"),
     ("hidden_width", "agent.policy.units", "algo.dense_units"),
     ("hidden_layers", "agent.policy.layers", "algo.mlp_layers"),
     ("latent_variables", "agent.dyn.rssm.stoch", "algo.world_model.stochastic_size"),
     ("latent_classes", "agent.dyn.rssm.classes", "algo.world_model.discrete_size"),
-    ("image_channels", "agent.enc.simple.depth", "algo.world_model.encoder.cnn_channels_multiplier"),
-    ("learning_rate", "agent.opt.lr", "algo.world_model.optimizer.lr"),
+    ("image_channels", "agent.enc.simple.depth", "algo.cnn_channels_multiplier"),
+    ("learning_rate", "agent.opt.lr", "algo.optimizer.lr"),
     ("free_nats", "agent.dyn.rssm.free_nats", "algo.world_model.kl_free_nats"),
     ("imagination_steps", "agent.imag_length", "algo.horizon"),
     ("imagination_starts", "agent.imag_last", None),
@@ -130,6 +130,12 @@ _RENAMED = [
     ("entropy_weight", "agent.imag_loss.actent", "algo.actor.ent_coef"),
     ("discount", None, "algo.gamma"),
 ]
+# Where sheeprl's version of the 2023 algorithm has another key.
+_SHEEPRL_2023 = {
+    "algo.world_model.transition_model.hidden_size": "hidden_size",
+    "algo.world_model.encoder.cnn_channels_multiplier": "cnn_channels_multiplier",
+    "algo.world_model.optimizer.lr": "optimizer.lr",
+}
 AUTHORS, SHEEPRL = "the authors'", "sheeprl's"
 TRANSLATIONS = [
     Translation(AUTHORS, "run.train_ratio", "updates_per_env_step", lambda v, s: v / s.batch_size / s.sequence_length),

@@ -65,7 +65,7 @@ class EfficientZero(Algorithm):
     def _stepped(self, updates: Tensor) -> Tensor:
         return 0.1 ** ((updates >= 0.5 * self.settings.steps).float() + (updates >= 0.75 * self.settings.steps))
 
-    def prepare(self, batch: Batch, random: Random) -> dict[str, Tensor]:
+    def annotate_batch(self, batch: Batch, random: Random) -> dict[str, Tensor]:
         """Search from the rows that are to be reanalysed, and from any that have never been searched."""
         settings, observation = self.settings, batch["observation"]
         notes = (
@@ -152,7 +152,7 @@ class EfficientZero(Algorithm):
         model = self.actor.model
         return model.number(model.predict(model.body.encode(observation))[1])
 
-    def predictions(self, episode: Batch, random: Random) -> dict[str, tuple[Tensor, Tensor]]:
+    def predictions_for_report(self, episode: Batch, random: Random) -> dict[str, tuple[Tensor, Tensor]]:
         """As in training, the model sees one observation and then follows `unroll_steps` actions."""
         model, rewards, values = self.actor.model, [], []
         for part in episode.split(self.settings.unroll_steps):

@@ -32,7 +32,7 @@ class EfficientZeroSettings(DatasetOrEnvSettings):
     sampled_actions: Annotated[int, Field(ge=2, le=1000), Whole] = 20
     """Actions drawn from the policy at each node. If there are no more choices than this, all are used."""
     q_range: Annotated[Literal["tree", "siblings"], AnyCase] = "tree"
-    """What the search rescales Q within: the whole `tree`, or a node and its children (`siblings`), which is sharper."""
+    """Q is rescaled within the whole `tree`, or among a node and its children (`siblings`), which is sharper."""
     root_noise: Fraction = 0.25
     """Share of Dirichlet noise in the root's prior, when exploring and for targets."""
     visit_temperature: Annotated[float, Field(ge=0.01, le=100)] = 1
