@@ -42,7 +42,8 @@ def main() -> None:
         returns, minutes = zip(*(future.result() for future in futures), strict=True)
         row(f"`{case}`", ", ".join(f"{value:.4g}" for value in returns), f"{max(minutes):.0f}")
     words = "collect", "--env", BREAKOUT, "--episodes", 200, "--name", "local/breakout-random-v0"
-    row("A random policy on Breakout", kept(bench.folder / "breakout.json", lambda: offline_rl(*words))["returns"], "")
+    at_random = kept(bench.folder / "breakout.json", lambda: offline_rl(*words))["returns"]["mean"]
+    row("A random policy on Breakout, over 200 episodes", f"{at_random:.2f}", "")
 
 
 if __name__ == "__main__":

@@ -62,7 +62,10 @@ def test_td3bc_equals_torchrls():
 
 @pytest.mark.parametrize(("name", "critics"), [("sac", 2), ("sacn", 7)])
 def test_sac_equals_torchrls(name, critics):
-    algorithm, (batch, tensordict) = oracle.build(name, initial_entropy_weight=0.7, critics=critics), oracle.batches()
+    algorithm, (batch, tensordict) = (
+        oracle.build(name, initial_entropy_weight=0.7, critics=critics, hidden_width=128),
+        oracle.batches(),
+    )
     head = TensorDictModule(oracle.PlainGaussian(algorithm.actor.body), ["observation"], ["loc", "scale"])
     actor = ProbabilisticActor(head, ["loc", "scale"], distribution_class=TanhNormal)
     options = {"loss_function": "l2", "target_entropy": -ACTIONS, "num_qvalue_nets": critics}

@@ -21,7 +21,7 @@ def built(discrete):
         "dt",
         discrete,
         context_length=CONTEXT,
-        heads=2,
+        heads=2 if discrete else 1,
         blocks=2,
         dropout=0,
         longest_episode=8,
@@ -47,15 +47,13 @@ def torchs_own(actor, rows):
         actor.transformer.first_norm(torch.stack(tokens)),
         nn.Transformer.generate_square_subsequent_mask(len(tokens)),
     )
-    layer = nn.TransformerEncoderLayer(WIDTH, 2, 4 * WIDTH, dropout=0, norm_first=True)
+    layer = nn.TransformerEncoderLayer(WIDTH, actor.settings.heads, 4 * WIDTH, dropout=0, norm_first=True)
     for block in actor.transformer.blocks:
         parts = {"self_attn.out_proj": block.mix, "linear1": block.widen, "linear2": block.narrow}
         parts |= {"norm1": block.attention_norm, "norm2": block.mlp_norm}
         weights = {f"{name}.{kind}": getattr(part, kind) for name, part in parts.items() for kind in ("weight", "bias")}
-        for kind in ("weight", "bias"):
-            weights[f"self_attn.in_proj_{kind}"] = torch.cat(
-                [getattr(one, kind) for one in (block.query, block.key, block.value)]
-            )
+        weights["self_attn.in_proj_weight"] = torch.cat([block.query.weight, block.key.weight, block.value.weight])
+        weights["self_attn.in_proj_bias"] = torch.cat([block.query.bias, torch.zeros(WIDTH), block.value.bias])
         tokens = torch.func.functional_call(layer, weights, (tokens, causal.double()))
     return actor.head(actor.transformer.last_norm(tokens)[1::3])
 

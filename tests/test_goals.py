@@ -10,14 +10,19 @@ from torchrl.modules import IndependentNormal, ProbabilisticActor, ValueOperator
 from torchrl.objectives import IQLLoss
 
 import offline_rl
+from offline_rl._batch import as_tensordict
 from offline_rl._data.environment import make_environment
 from offline_rl._data.fetch import fetch
+from offline_rl._replay.columns import Columns
+from offline_rl._replay.transitions import BatchOptions, Transitions
+from offline_rl._replay.units import Scalers
 from offline_rl._runs.folder import Run
 from offline_rl._training.building import saved_policy
+from offline_rl.nets import Spaces
 from tests.support import oracle
 from tests.support.commands import SMALL, tiny
-from tests.support.datasets import record_random
-from tests.support.oracle import ROWS, STATES, Plain, assert_same
+from tests.support.datasets import ID, episode, record_random, write_minari
+from tests.support.oracle import DISCOUNT, ROWS, STATES, Plain, assert_same
 
 RUN = Path("run")
 NAME = "pointmaze-medium-navigate-v0"
@@ -26,7 +31,11 @@ NAME = "pointmaze-medium-navigate-v0"
 def with_goals(discrete=False):
     ours, theirs = oracle.batches(discrete=discrete)
     ours["goal"], ours["value_goal"] = torch.randn(2, ROWS, STATES, generator=torch.Generator().manual_seed(2)).double()
-    ours["value_goal_reached"] = reached = (torch.arange(ROWS) % 4 == 1)[:, None]
+    ours["value_goal_distance"], ours["steps_to_next_obs"] = (
+        torch.arange(ROWS)[:, None] % 4 - 1,
+        torch.ones(ROWS, 1).long(),
+    )
+    reached = ours["value_goal_distance"] == 0
     for key in ("observation", ("next", "observation")):
         theirs[key] = torch.cat([ours[key], ours["value_goal"]], dim=1)
     theirs["next"].update({"reward": reached.double() - 1, "terminated": reached, "done": reached})
@@ -72,6 +81,22 @@ def test_gciqls_values_equal_torchrls_iql_and_its_actor_the_formula():
     assert_same_loss(
         ours["actor_loss"], -q.mean() / (q.abs().mean().item() + 1e-6) + 0.3 * cloning, algorithm.actor, plain
     )
+
+
+def test_longer_backup_stops_at_a_goal_on_its_way():
+    write_minari([episode(6, number) for number in range(2)])
+    algorithm = oracle.build("gciql", spaces=Spaces(2, 1), n_step=3)
+    store, columns = fetch(ID), Columns.of(fetch(ID))
+    options = BatchOptions.of(algorithm.settings, store.manifest, algorithm.needs)
+    batch = Transitions(columns, Scalers.fitted(store.manifest, None, None), options).sample(300, oracle.random())
+    found = algorithm._td_target(as_tensordict(batch), torch.full((300,), -7.0))
+    for (number, t), (goal_number, goal_t), target in zip(
+        batch["observation"], batch["value_goal"], found, strict=True
+    ):
+        expected = -7
+        for step in reversed(range(int(t), min(int(t) + 3, 6))):
+            expected = 0 if (number, step) == (goal_number, goal_t) else -1 + DISCOUNT * expected
+        assert target == pytest.approx(expected, abs=1e-5)
 
 
 def test_discrete_gciql_weighs_cloning_by_the_advantage():

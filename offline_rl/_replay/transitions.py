@@ -117,6 +117,9 @@ class Transitions:
             assert random
             chosen = self._goal_rows(rows, goals, random)
             found |= {name: self._observations(chosen, False, moves[0]), f"{name}_reached": (chosen == rows)[..., None]}
+            if "done" in spec.fields:
+                lies_ahead = (chosen >= rows) & (chosen <= columns.last_rows(rows))
+                found[f"{name}_distance"] = torch.where(lies_ahead, chosen - rows, -1)[..., None]
         if spec.window:
             return {name: values.unflatten(rows.dim() - 1, (size, spec.window)) for name, values in found.items()}
         return found

@@ -10,7 +10,7 @@ from torch import Tensor
 from offline_rl._batch import Batch, BatchSpec, Goals
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.settings import ActorSettings, Layers, OfflineSettings
-from offline_rl._config.values import Fraction, NonNegative, Positive
+from offline_rl._config.values import Fraction, NonNegative, Positive, Whole
 from offline_rl._random import Random
 from offline_rl.algorithms.base import DataSummary, Losses, Metrics, TargetAlgorithm, action_errors
 from offline_rl.algorithms.iql import expectile_loss
@@ -78,6 +78,8 @@ class GCBC(TargetAlgorithm):
 class GCIQLSettings(GCBCSettings):
     expectile: Annotated[float, Field(gt=0, lt=1)] = 0.9
     """Expectile of Q that the value network fits."""
+    n_step: Annotated[int, Field(ge=1, le=1000), Whole] = 1
+    """Most steps that a TD target follows before it bootstraps."""
     cloning_weight: NonNegative = 0.3
     """Continuous actions: weight of cloning, against Q over its size. OGBench has 0.003 on PointMaze, and 1 on Cube."""
     inverse_temperature: NonNegative = 3
@@ -102,11 +104,17 @@ class GCIQL(GCBC):
 
     def __init__(self, settings: GCIQLSettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
-        self.needs = BatchSpec(goals={**self.needs.goals, "value_goal": VALUE_GOALS})
+        self.needs = BatchSpec(("next", "done"), goals={**self.needs.goals, "value_goal": VALUE_GOALS})
         architecture = self.architecture(settings.critic_layers, layer_norm=True)
         self.critics = critics_for(self.actor.spaces, architecture)
         self.state_value = Network(self.actor.spaces, architecture, outputs=1)
         self.target_critics = self.target_of(self.critics)
+
+    @classmethod
+    def check(cls, settings: GCBCSettings, spaces: Spaces) -> None:
+        super().check(settings, spaces)
+        if settings.discount == 1:
+            raise OfflineRLError("With discount=1, a goal that is never reached has no finite cost. Lower it.")
 
     def losses(self, batch: Batch, noise: Random) -> Losses:
         settings, joined, action = self.settings, self.actor.joined, batch["action"]
@@ -114,7 +122,7 @@ class GCIQL(GCBC):
             joined(one, batch["value_goal"]) for one in (batch["observation"], batch["next", "observation"])
         )
         with torch.no_grad():
-            target = ~batch["value_goal_reached"][:, 0] * (settings.discount * self.state_value(following).view(-1) - 1)
+            target = self._td_target(batch, self.state_value(following).view(-1))
             target_q = self.target_critics(now, action).amin(dim=0)
         q, value = self.critics(now, action), self.state_value(now).view(-1)
         losses = {
@@ -123,6 +131,12 @@ class GCIQL(GCBC):
             "actor_loss": self._actor_loss(joined(batch["observation"], batch["goal"]), action),
         }
         return losses, {"q": q.detach().mean(), "value": value.detach().mean()}
+
+    def _td_target(self, batch: Batch, next_value: Tensor) -> Tensor:
+        distance, steps = batch["value_goal_distance"][:, 0], batch["steps_to_next_obs"][:, 0]
+        on_the_way, discount = (distance >= 0) & (distance < steps), self.settings.discount
+        left = discount ** torch.where(on_the_way, distance, steps).to(next_value.dtype)
+        return ~on_the_way * left * next_value - (1 - left) / (1 - discount)
 
     def _actor_loss(self, inputs: Tensor, action: Tensor) -> Tensor:
         log_prob = self.log_prob(outputs := self.actor(inputs), action)

@@ -11,7 +11,7 @@ from offline_rl._config.settings import CriticSettings, ScratchSettings
 from offline_rl._random import Random
 from offline_rl.algorithms.base import CriticAlgorithm, Losses
 from offline_rl.algorithms.entropy import EntropySettings, soft_actor_losses
-from offline_rl.nets import Critics, Spaces, SquashedGaussianActor, frozen
+from offline_rl.nets import Critics, Spaces, SquashedGaussianActor
 from offline_rl.nets.gaussians import squashed_sample
 
 
@@ -23,6 +23,7 @@ class SACSettings(CriticSettings, EntropySettings, ScratchSettings):
 
 class SAC(CriticAlgorithm):
     settings: SACSettings
+    critics: Critics
 
     def __init__(self, settings: SACSettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
@@ -49,7 +50,6 @@ class SAC(CriticAlgorithm):
 
         mean, log_std = self.actor(batch["observation"])
         action, log_density = squashed_sample(mean, log_std, noise[1])
-        with frozen(self.critics):
-            q = self.critics(batch["observation"], action).min(dim=0).values
+        q = self.critics.lowest(batch["observation"], action)
         of_actor = soft_actor_losses(q, log_density, self.log_entropy_weight, self.spaces.action_size)
         return losses | of_actor[0], metrics | of_actor[1]

@@ -4,10 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from offline_rl.nets.actors import Actor, chosen
+from offline_rl.nets.mlp import MLP, frozen, only_member
 from offline_rl.nets.network import Architecture, Network
 from offline_rl.nets.spaces import Spaces
+
+# From this many members of this width, a backward pass through all costs more than sorting the rows.
+MANY, WIDE = 6, 128
 
 
 class Critics(Network):
@@ -19,6 +24,27 @@ class Critics(Network):
     def forward(self, observation: Tensor, action: Tensor, *, per_member: bool = False) -> Tensor:
         """observation [B, S], action [B, A] -> [K, B]. With `per_member`, both have a leading K."""
         return self.outputs(observation, self.spaces.snap(observation, action), per_member=per_member).squeeze(-1)
+
+    def lowest(self, observation: Tensor, action: Tensor) -> Tensor:
+        """The lowest member's Q, [B], whose gradient reaches the action and not the weights."""
+        is_large = self.members >= MANY and self.architecture.width >= WIDE and isinstance(self.body, MLP)
+        if (
+            not (is_large and action.is_cpu)
+            or torch._C._are_functorch_transforms_active()
+            or is_in_torch_dispatch_mode()
+        ):
+            with frozen(self):
+                return self(observation, action).min(dim=0).values
+        # Only one member has a gradient for a row, so the others need no backward pass.
+        inputs = torch.cat([self.features(observation).detach(), self.spaces.snap(observation, action)], dim=-1)
+        with torch.no_grad():
+            members, order = self.body(inputs)[..., 0].min(dim=0).indices.sort(stable=True)
+        used, counts = (one.tolist() for one in members.unique_consecutive(return_counts=True))
+        parts = []
+        for member, rows in zip(used, inputs[order].split(counts), strict=True):
+            with only_member(self.body, member):
+                parts.append(self.body(rows)[0, :, 0])
+        return torch.cat(parts)[order.argsort()]
 
     def score(self, observation: Tensor, actions: Tensor) -> Tensor:
         """Several actions at each state: observation [B, S], actions [B, M, A] or [K, B, M, A] -> [K, B, M]."""

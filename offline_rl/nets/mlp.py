@@ -92,19 +92,24 @@ class Ensemble(nn.ModuleList):
         return torch.stack([member(own) for member, own in zip(self, rows, strict=True)])
 
 
-@contextlib.contextmanager
-def frozen(module: nn.Module, first_only: bool = False) -> Iterator[None]:
+def frozen(module: nn.Module, first_only: bool = False) -> contextlib.AbstractContextManager[None]:
     """Within the block, gradients reach the module's inputs but not its weights.
 
     An actor's loss needs this around the critics. `first_only` lets an ensemble skip all but its first member.
     """
+    return only_member(module, 0 if first_only else None)
+
+
+@contextlib.contextmanager
+def only_member(module: nn.Module, member: int | None) -> Iterator[None]:
+    """As `frozen`, with this member of each ensemble alone. None is all of them."""
     originals = [(part, dict(part._parameters)) for part in _with_weights(module)]
     try:
         for part, weights in originals:
             for name, weight in weights.items():
                 if weight is not None:
-                    shortened = first_only and isinstance(part, EnsembleLinear)
-                    part._parameters[name] = weight.detach()[:1] if shortened else weight.detach()  # type: ignore[assignment]
+                    is_whole = member is None or not isinstance(part, EnsembleLinear)
+                    part._parameters[name] = weight.detach() if is_whole else weight.detach()[member, None]  # type: ignore[assignment]
         yield
     finally:
         for part, weights in originals:

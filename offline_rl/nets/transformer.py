@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from offline_rl._random import Random
 from offline_rl.nets.mlp import ACTIVATIONS
@@ -17,22 +18,32 @@ class _Block(nn.Module):
         super().__init__()
         self.heads, self.activation = heads, ACTIVATIONS[activation]
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
+        self.query, self.value, self.mix = (nn.Linear(width, width) for _ in range(3))
+        self.key = nn.Linear(width, width, bias=False)  # A bias would cancel in the softmax.
         self.widen, self.narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
         for layer in (self.query, self.key, self.value, self.mix, self.widen, self.narrow):
             nn.init.normal_(layer.weight, std=WEIGHT_STD)
-            nn.init.zeros_(layer.bias)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
 
     def forward(self, tokens: Tensor, wanted: slice, bias: Tensor, drop: Callable[[Tensor], Tensor]) -> Tensor:
-        normal = self.attention_norm(tokens)
-        query, key, value = (
-            one.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for one in (self.query(normal[:, wanted].contiguous()), self.key(normal), self.value(normal))
-        )
-        attention = bias[..., wanted, :].add(query @ key.mT, alpha=key.shape[-1] ** -0.5).softmax(dim=-1)
-        tokens = tokens[:, wanted] + drop(self.mix((drop(attention) @ value).transpose(1, 2).flatten(2)))
+        tokens = tokens[:, wanted] + drop(self._attended(self.attention_norm(tokens), wanted, bias, drop))
         hidden = self.activation(self.widen(self.mlp_norm(tokens).flatten(0, 1)))
         return tokens + drop(self.narrow(hidden)).view_as(tokens)
+
+    def _attended(self, normal: Tensor, wanted: slice, bias: Tensor, drop: Callable[[Tensor], Tensor]) -> Tensor:
+        def attend(*parts: Tensor) -> Tensor:
+            query, key, value = (one.unflatten(-1, (self.heads, -1)).transpose(1, 2) for one in parts)
+            attention = bias[..., wanted, :].add(query @ key.mT, alpha=key.shape[-1] ** -0.5).softmax(dim=-1)
+            return (drop(attention) @ value).transpose(1, 2).flatten(2)
+
+        asking = normal[:, wanted].contiguous()
+        if self.heads > 1:
+            return self.mix(attend(self.query(asking), self.key(normal), self.value(normal)))
+        # With one head the four matrices are two pairs in a row, and each pair is cheaper to multiply first.
+        query = linear(asking, self.key.weight.T @ self.query.weight, self.query.bias @ self.key.weight)
+        value = linear(normal, self.mix.weight @ self.value.weight, self.mix.weight @ self.value.bias)
+        return attend(query, normal, value) + self.mix.bias
 
 
 class Transformer(nn.Module):

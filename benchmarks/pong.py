@@ -1,0 +1,57 @@
+"""EfficientZero's Atari recipe on real Pong, for a few updates: killed, resumed, and set beside an unbroken run.
+
+python benchmarks/pong.py --folder runs/pong
+"""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from workbench import Workbench
+
+from offline_rl._runs.folder import Run
+
+UPDATES, KILLED_AFTER = 4, 2
+TRAIN = f"train efficientzero --env ALE/Pong-v5 --preset atari steps={UPDATES} log_every=1 checkpoint_every=1"
+# With no warm-up, the first eight episodes are played by the search.
+BRIEF = "warmup_env_steps=0 eval_episodes=0"
+
+
+def attempt(words: str, run: Path, kill_at: int | None = None) -> None:
+    start = time.monotonic()
+    process = subprocess.Popen([sys.executable, "-m", "offline_rl", *words.split(), str(run)], stdout=sys.stderr)
+    while kill_at and not (run / "checkpoints" / f"step-{kill_at:09}.safetensors").exists():
+        if process.poll() is not None:
+            sys.exit(process.returncode)
+        time.sleep(1)
+    if kill_at:
+        time.sleep(5)  # Into the next update.
+        process.kill()
+    _, status, usage = os.wait4(process.pid, 0)
+    print(
+        f"{words.split()[0]} {run.name}: exit {os.waitstatus_to_exitcode(status)} after {time.monotonic() - start:.0f} "
+        f"s, with a peak of {usage.ru_maxrss / 2**20:.1f} GiB",
+        flush=True,
+    )
+
+
+def main() -> None:
+    bench = Workbench(__doc__)
+    broken, whole = (bench.folder / "pong" / name for name in ("broken", "whole"))
+    if bench.only in broken.name and not broken.exists():
+        attempt(f"{TRAIN} {BRIEF} --out", broken, KILLED_AFTER)
+        attempt("resume", broken)
+    if bench.only in whole.name and not whole.exists():
+        attempt(f"{TRAIN} {BRIEF} --out", whole)
+    if not bench.only:
+        runs = [Run.open(path) for path in (broken, whole)]
+        same = len({(run.metrics.path.read_bytes(), run.policy_path("last").read_bytes()) for run in runs}) == 1
+        print(
+            f"Metrics and last policy are {'the same' if same else 'DIFFERENT'}. Last row: {runs[1].metrics.read()[-1]}"
+        )
+
+
+if __name__ == "__main__":
+    main()
