@@ -47,7 +47,7 @@ class Settings(Strict):
     steps: PositiveCount = 1_000_000
     """Length of the run, in updates."""
     batch_size: Annotated[int, Field(ge=1, le=2**20), Whole] = 256
-    """Transitions in each update."""
+    """Transitions in each update; or sequences, for an algorithm that reads those."""
     discount: Fraction = 0.99
     """Discount on future reward, per environment step."""
     hidden_width: Annotated[int, Field(ge=1, le=2**14), Whole] = 256
@@ -191,7 +191,7 @@ class CriticSettings(OnlineSettings):
     """For an algorithm whose critics fit a TD target."""
 
     critics: Annotated[Annotated[int, Field(ge=1, le=1000), Whole] | Auto, AnyCase] = "auto"
-    """Critics in the ensemble; `auto` is 2, or 1 in DQN and discrete CQL."""
+    """Critics in the ensemble; `auto` is 2, but 1 in DQN and discrete CQL."""
     critic_layer_norm: bool = False
     """Put a layer normalisation after each activation of the critics and value networks."""
     critic_layers: Layers = 2

@@ -36,7 +36,7 @@ def create_finetuning(parent: Run, overrides: Mapping[str, Any], config: Path | 
     if not isinstance(earlier, OnlineSettings):
         raise OfflineRLError(
             f"{parent.path} is a run of {earlier.algorithm}, with no critic to learn from new rewards. Train an "
-            "algorithm that has one first."
+            "algorithm that has one first, such as iql."
         )
     if earlier.from_scratch:
         raise OfflineRLError(f"{parent.path} already learned online. Go on with `offline-rl resume RUN steps=N`.")
