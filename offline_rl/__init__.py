@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from offline_rl._config.errors import OfflineRLError
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Mapping, Sequence
     from os import PathLike
 
     import pyarrow
@@ -66,7 +66,11 @@ def resume(run: str | PathLike[str], *, algorithm: type | None = None, **setting
 
 
 def load_policy(
-    run: str | PathLike[str], policy: str | int = "last", *, algorithm: type | None = None, **settings: object
+    run: str | PathLike[str],
+    policy: str | int = "last",
+    *,
+    algorithm: type | None = None,
+    settings: Mapping[str, object] | None = None,
 ) -> Policy:
     """A function from raw observations to actions. `policy` is `last`, `best`, or the update that one was kept at.
 

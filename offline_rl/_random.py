@@ -100,6 +100,9 @@ class GeneratorRandom(Random):
     def bernoulli(self, probability: float | Tensor, *shape: int) -> Tensor:
         return torch.empty(shape).bernoulli_(probability, generator=self.generator).to(self._device)
 
+    def dropout(self, probability: float, *shape: int) -> Tensor:
+        return self.bernoulli(1 - probability, *shape) / (1 - probability)
+
     def integers(self, count: int, *shape: int) -> Tensor:
         return torch.randint(count, shape, generator=self.generator).to(self._device)
 

@@ -13,8 +13,8 @@ import offline_rl
 from offline_rl import algorithms
 from offline_rl._auto.preset import resolve_on_data
 from offline_rl._auto.survey import survey_of
+from offline_rl._config.built_in import WITHOUT_AUTO
 from offline_rl._config.dataset_ids import EMBEDDED_ID
-from offline_rl._config.registry import SETTINGS
 from offline_rl._config.resolve import resolve
 from offline_rl._data.fetch import fetch
 from offline_rl._replay.returns import extreme_rewards, value_limits
@@ -87,7 +87,7 @@ def test_choices_depend_neither_on_the_name_nor_on_the_rewards_unit(cli):
     assert scaled | {"dataset": None} == plain | {"dataset": None}
 
 
-@pytest.mark.parametrize(("name", "discrete"), [form for form in oracle.OFFLINE if SETTINGS[form[0]].AUTOMATIC])
+@pytest.mark.parametrize(("name", "discrete"), [form for form in oracle.OFFLINE if form[0] not in WITHOUT_AUTO])
 def test_every_offline_form_trains_with_it_prints_its_reasons_and_stores_plain_values(cli, name, discrete):
     dataset = record_random("CartPole-v1") if discrete else write_log()
     said = cli("train", name, "--dataset", dataset, *AUTO, "steps=2", "eval_episodes=0", "--out", RUN).ok().err

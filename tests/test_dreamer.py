@@ -18,8 +18,9 @@ from offline_rl.algorithms.dreamer.dynamics import features_of
 from offline_rl.algorithms.dreamer.learning import Noise
 from offline_rl.algorithms.dreamer.optimiser import LaProp
 from offline_rl.algorithms.dreamer.settings import BLOCKS, TRANSLATIONS
+from offline_rl.nets import Spaces
 from tests.support import oracle, torchrl_dreamer
-from tests.support.commands import SIZES, SMALL, tiny
+from tests.support.commands import SIZES, SMALL, sizes, tiny
 from tests.support.datasets import ID, box, episode, write_minari
 from tests.support.oracle import ACTIONS, STATES
 
@@ -201,6 +202,17 @@ def test_smallest_size_has_the_authors_weights():
     values = {key: value for key, value in resolve("dreamer", presets=["size1m"]) if key != "algorithm"}
     weights = sum(weight.numel() for weight in oracle.build("dreamer", **values).parameters() if weight.requires_grad)
     assert weights == pytest.approx(640_000, rel=0.03)
+
+
+def test_torchrls_image_networks_keep_the_names_that_saved_runs_have():
+    """If TorchRL renames them, checkpoints and policies need a migration."""
+    ours = oracle.build("dreamer", spaces=Spaces(0, ACTIONS, images=((16, 16, 1),)), **sizes("dreamer"))
+    names = [" ".join(dict(part.images[0].named_parameters())) for part in (ours.actor.encoder, ours.decoder)]
+    assert names == [
+        "layers.0.weight layers.0.bias layers.1.weight layers.3.weight layers.3.bias layers.4.weight",
+        "projection.weight projection.bias projection_norm.weight layers.0.weight layers.0.bias layers.1.weight "
+        "layers.3.weight layers.3.bias",
+    ]
 
 
 def test_it_learns_from_a_dataset_or_in_an_environment_and_not_both(cli):

@@ -97,7 +97,8 @@ def test_target_return_is_the_datasets_best_and_can_change_after_training(cli):
     cli("train", *tiny("dt"), "steps=2", "--out", RUN).ok()
     best, observation = Run.open(RUN).record.dataset.returns.max, np.ones(11)
     usual, same, other = (
-        offline_rl.load_policy(RUN, **one)(observation) for one in ({}, {"target_return": best}, {"target_return": 1})
+        offline_rl.load_policy(RUN, settings=one)(observation)
+        for one in ({}, {"target_return": best}, {"target_return": 1})
     )
     assert np.array_equal(usual, same) and not np.array_equal(usual, other)
     scores = [cli("eval", RUN, *words, "--json").json() for words in ([], ["--set", "target_return=1"])]

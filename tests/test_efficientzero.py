@@ -198,7 +198,7 @@ def test_loaded_policy_searches_and_an_offline_run_is_fine_tuned(cli, monkeypatc
     searches, search = [], Trees.search
     monkeypatch.setattr(Trees, "search", lambda self, expand: searches.append(self.simulations) or search(self, expand))
     assert offline_rl.load_policy(RUN)(np.zeros(4)) in (0, 1)
-    assert offline_rl.load_policy(RUN, simulations=9)(np.zeros((5, 4))).shape == (5,)
+    assert offline_rl.load_policy(RUN, settings={"simulations": 9})(np.zeros((5, 4))).shape == (5,)
     assert searches == [3, 9]
 
 

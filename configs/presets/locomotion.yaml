@@ -15,3 +15,9 @@ iql:
   reward_scale: auto
 rebrac:
   batch_size: 1024
+# These keep their own defaults.
+dt: {batch_size: 64}
+gcbc: {batch_size: 1024}
+gciql: {batch_size: 1024}
+dreamer: {batch_size: 16, discount: 0.996996996996997}
+efficientzero: {discount: 0.997}

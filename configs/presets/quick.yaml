@@ -94,7 +94,15 @@ fql:
   distillation_weight: 1
   flow_steps: 5
   target_update_rate: 0.05
-gcbc: &goals
+gcbc:
+  steps: 10000
+  eval_every: 2500
+  batch_size: 256
+  hidden_width: 64
+  actor_layers: 3
+  activation: relu
+  normalize_observations: true
+gciql:
   steps: 10000
   eval_every: 2500
   batch_size: 256
@@ -104,4 +112,5 @@ gcbc: &goals
   activation: relu
   normalize_observations: true
   target_update_rate: 0.1
-gciql: *goals
+  n_step: 20
+  cloning_weight: 0.03

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from offline_rl._auto.survey import survey_of
+from offline_rl._config.built_in import LATER_NAMES
 from offline_rl._config.manifest import Manifest
 from offline_rl._config.messages import warn
 from offline_rl._config.registry import entry_of
@@ -23,7 +24,8 @@ FAILING_INVERSE_TEMPERATURE = 3
 
 
 def warn_of_recipe(settings: Settings, dataset: Manifest, automatic: Sequence[str]) -> None:
-    if automatic or settings.from_scratch:
+    """The later algorithms have no recipe for any of the families."""
+    if automatic or settings.from_scratch or set(LATER_NAMES).intersection(entry_of(settings).preset_sections):
         return
     names = [dataset.dataset_id, (dataset.scoring_environment or {}).get("id") or ""]
     for preset, (kind, pattern) in _FAMILIES.items():

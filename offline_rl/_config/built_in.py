@@ -20,3 +20,5 @@ BUILT_IN = {
 }
 LATER_NAMES = ("sacn", "edac", "dt", "fql", "gcbc", "gciql", "dreamer", "efficientzero")
 """An earlier release left these to users, whose own algorithms of such a name keep their meaning."""
+WITHOUT_AUTO = frozenset({"sacn", "edac", "dt", "gcbc", "gciql", "dreamer", "efficientzero"})
+"""The preset `auto` has no rules for these, although they can learn from a dataset."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from offline_rl._config.built_in import WITHOUT_AUTO
 from offline_rl._config.errors import OfflineRLError, did_you_mean
 from offline_rl._config.messages import warn
 from offline_rl._config.paths import bundled
@@ -64,7 +65,7 @@ def traced(
         if name.lower() == AUTO:
             if "dataset" not in entry.settings_class.model_fields:
                 raise OfflineRLError(f"The preset auto reads a dataset, and {entry.name} has none. Try --preset quick.")
-            if not entry.settings_class.AUTOMATIC:
+            if WITHOUT_AUTO.intersection(entry.preset_sections):
                 raise OfflineRLError(f"The preset auto has no rules for {entry.name}. Try --preset quick.")
             layers.append((BY_AUTO, dict(automatic or {})))
         elif layer := preset_values(entry, name):

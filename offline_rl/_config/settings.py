@@ -37,8 +37,6 @@ class Settings(Strict):
     """Its own settings that the weights' meaning depends on, and so that fine-tuning cannot change."""
     ACTING: ClassVar[tuple[str, ...]] = ()
     """Settings that only acting reads, which `eval`, `export-policy` and `load_policy` may therefore change."""
-    AUTOMATIC: ClassVar[bool] = True
-    """False if the rules of the preset `auto` do not suit the algorithm."""
 
     algorithm: str = ""
     """The algorithm that these settings are for."""

@@ -17,6 +17,7 @@ import yaml
 from filelock import Timeout
 
 from offline_rl._config.actions import is_discrete
+from offline_rl._config.built_in import WITHOUT_AUTO
 from offline_rl._config.errors import OfflineRLError, first_line, too_new
 from offline_rl._config.files import file_lock, is_locked, read_json, write_atomically, write_json
 from offline_rl._config.manifest import Manifest, Record
@@ -231,6 +232,11 @@ class Run:
     @property
     def is_online(self) -> bool:
         return bool(self.record.parent) or self.settings.from_scratch
+
+    @property
+    def suits_auto(self) -> bool:
+        """Whether the preset `auto` can be advised in its place."""
+        return not self.settings.from_scratch and (bool(self.record.code) or self.record.algorithm not in WITHOUT_AUTO)
 
     @property
     def experience_path(self) -> Path:

@@ -67,7 +67,7 @@ class Loop:
         if (seconds := (self.settings.steps - self.trainer.step) * seconds_an_update) < LONG_SECONDS:
             return
         run = self.monitors[0].run
-        short_way = "--preset quick" if self.settings.from_scratch else "--preset auto"
+        short_way = "--preset auto" if run.suits_auto else "--preset quick"
         if run.record.parent or run.record.automatic:
             short_way = "a lower --steps"
         warn(

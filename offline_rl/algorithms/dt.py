@@ -22,7 +22,6 @@ class DTSettings(OfflineSettings):
 
     DEFAULTS: ClassVar = {"steps": 100_000, "batch_size": 64, "hidden_width": 128, "max_gradient_norm": 0.25}
     ACTING: ClassVar = ("target_return",)
-    AUTOMATIC: ClassVar = False
 
     target_return: Annotated[float | Auto, AnyCase] = "auto"
     """The return that the policy is asked for; `auto` is the dataset's highest. Training does not depend on it."""

@@ -95,12 +95,10 @@ class FQL(CriticAlgorithm):
 
     @torch.no_grad()
     def flow_action(self, observation: Tensor, noise: Tensor) -> Tensor:
-        steps, size = self.settings.flow_steps, noise.shape[-1]
-        inputs = torch.cat([self.flow.features(observation), noise, torch.zeros_like(noise[:, :1])], dim=-1)
-        action, time = inputs[:, -size - 1 : -1], inputs[:, -1]
-        for _ in range(steps):
-            action.add_(self.flow.body(inputs)[0], alpha=1 / steps)
-            time.add_(1 / steps)
+        steps, features, action = self.settings.flow_steps, self.flow.features(observation), noise
+        for step in range(steps):
+            inputs = torch.cat([features, action, torch.full_like(noise[:, :1], step / steps)], dim=-1)
+            action = action.add(self.flow.body(inputs)[0], alpha=1 / steps)
         return action.clamp(-1, 1)
 
     def losses(self, batch: Batch, noise: Noise) -> Losses:

@@ -32,7 +32,6 @@ class GCBCSettings(ActorSettings, OfflineSettings):
         "activation": "gelu",
         "normalize_observations": False,
     }
-    AUTOMATIC: ClassVar = False
 
     random_goals: Fraction = 0
     """Share of the actor's goals that come from anywhere in the data; the others come later in the episode."""
@@ -130,7 +129,7 @@ class GCIQL(GCBC):
             "value_loss": expectile_loss(target_q - value, settings.expectile).mean(),
             "actor_loss": self._actor_loss(joined(batch["observation"], batch["goal"]), action),
         }
-        return losses, {"q": q.detach().mean(), "value": value.detach().mean()}
+        return losses, {"goal_q": q.detach().mean(), "goal_value": value.detach().mean()}
 
     def _td_target(self, batch: Batch, next_value: Tensor) -> Tensor:
         distance, steps = batch["value_goal_distance"][:, 0], batch["steps_to_next_obs"][:, 0]

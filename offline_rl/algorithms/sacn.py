@@ -25,7 +25,6 @@ class SACNSettings(CriticSettings, EntropySettings, OfflineSettings):
         "critic_layers": 3,
         "normalize_observations": False,
     }
-    AUTOMATIC: ClassVar = False
 
 
 class SACN(SAC):

@@ -27,7 +27,6 @@ class DreamerSettings(DatasetOrEnvSettings):
     }
     FINETUNING: ClassVar = {"disagreement_weight": 0}
     SIZES: ClassVar = ("latent_variables", "latent_classes")
-    AUTOMATIC: ClassVar = False
 
     sequence_length: Annotated[int, Field(ge=2, le=4096), Whole] = 64
     """Steps in each of a batch's `batch_size` sequences."""

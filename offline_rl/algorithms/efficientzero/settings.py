@@ -25,7 +25,6 @@ class EfficientZeroSettings(DatasetOrEnvSettings):
     FINETUNING: ClassVar = {"cloning_weight": 0}
     SIZES: ClassVar = ("value_limit", "prefix_steps")
     ACTING: ClassVar = ("simulations", "sampled_actions")
-    AUTOMATIC: ClassVar = False
 
     simulations: Annotated[int, Field(ge=1, le=2000), Whole] = 50
     """Nodes that each search adds to its tree."""
