@@ -13,7 +13,7 @@ from offline_rl._runs.folder import Run
 RANDOM_CARTPOLE, BREAKOUT = "suite/cartpole-random-v0", "MinAtar/Breakout-v1"
 PROTOCOL = f"eval_episodes=20 eval_seed={FRESH_SEED} eval_every=1e9"
 SEEDS = (1, 2, 3)  # The presets were chosen on seed 10.
-LATER_SEEDS = (4, 5, 6)  # CartPole's runs were made longer after seeds 1 and 2 had been seen.
+LATER_SEEDS = (4, 5, 6)  # For the rows whose settings changed after the first seeds had been seen.
 CASES = {
     "dreamer --env CartPole-v1 steps=6000 updates_per_env_step=0.125": LATER_SEEDS,
     "dreamer --env Pendulum-v1 steps=2000": SEEDS,
@@ -21,7 +21,7 @@ CASES = {
     f"dreamer --env {BREAKOUT} steps=2000 updates_per_env_step=0.125 latent_classes=8": SEEDS[:1],
     "efficientzero --env CartPole-v1 steps=4000 updates_per_env_step=0.125 environments=4": LATER_SEEDS,
     "efficientzero --env Pendulum-v1 steps=2000": SEEDS,
-    f"efficientzero --dataset {RANDOM_CARTPOLE} steps=1500": SEEDS,
+    f"efficientzero --dataset {RANDOM_CARTPOLE} steps=1000": LATER_SEEDS,
     f"efficientzero --env {BREAKOUT} steps=2000 updates_per_env_step=0.125": SEEDS[:1],
 }
 

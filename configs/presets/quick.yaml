@@ -57,6 +57,7 @@ efficientzero:
   bins: 81
   value_limit: 3000
   n_step: 10
+  value_target: td
   simulations: 16
   sampled_actions: 6
   q_range: siblings
