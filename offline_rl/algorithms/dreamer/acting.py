@@ -63,7 +63,10 @@ class DreamerActor(Actor):
 
     def filtered(self, observation: Tensor, state: State, random: Random) -> State:
         """The state once it has seen this observation."""
-        uniforms, keep = random.uniform(observation.shape[0], 1, self.dynamics.variables), observation[:, :1] * 0 + 1
+        uniforms, keep = (
+            random.uniform(observation.shape[0], 1, self.dynamics.variables),
+            torch.ones_like(observation[:, :1]),
+        )
         steps = (one[None] for one in (self.encoder(observation), state["action"], keep, uniforms))
         recurrent, latent, _ = self.dynamics.observe((state["recurrent"], state["latent"]), *steps)
         return {"recurrent": recurrent[0], "latent": latent[0]}
