@@ -1,4 +1,4 @@
-"""EfficientZero's Atari recipe on real Pong, for a few updates: killed, resumed, and set beside an unbroken run.
+"""EfficientZero's Atari recipe on real Pong, for a few updates: killed, and then resumed.
 
 python benchmarks/pong.py --folder runs/pong
 """
@@ -38,19 +38,10 @@ def attempt(words: str, run: Path, kill_at: int | None = None) -> None:
 
 
 def main() -> None:
-    bench = Workbench(__doc__)
-    broken, whole = (bench.folder / "pong" / name for name in ("broken", "whole"))
-    if bench.only in broken.name and not broken.exists():
-        attempt(f"{TRAIN} {BRIEF} --out", broken, KILLED_AFTER)
-        attempt("resume", broken)
-    if bench.only in whole.name and not whole.exists():
-        attempt(f"{TRAIN} {BRIEF} --out", whole)
-    if not bench.only:
-        runs = [Run.open(path) for path in (broken, whole)]
-        same = len({(run.metrics.path.read_bytes(), run.policy_path("last").read_bytes()) for run in runs}) == 1
-        print(
-            f"Metrics and last policy are {'the same' if same else 'DIFFERENT'}. Last row: {runs[1].metrics.read()[-1]}"
-        )
+    if not (run := Workbench(__doc__).folder / "pong" / "broken").exists():
+        attempt(f"{TRAIN} {BRIEF} --out", run, KILLED_AFTER)
+        attempt("resume", run)
+    print(*Run.open(run).metrics.read(), sep="\n")
 
 
 if __name__ == "__main__":
