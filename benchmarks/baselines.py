@@ -42,19 +42,21 @@ def in_suite(bench: Workbench, name: str) -> str:
 
 
 def ensembles(bench: Workbench) -> None:
-    for method in ("bc", "sacn", "edac"):
+    for method in ("bc", "sacn steps=3000", "edac steps=3000"):
         runs = trained(bench, in_suite(bench, MIXED), method, episodes=10)
         show("Return on halfcheetah-mix", f"`{method}`", last(runs, "eval/return"))
 
 
 def targets(bench: Workbench) -> None:
-    runs = trained(bench, in_suite(bench, HOPPER), "dt", episodes=0)
+    runs = trained(bench, in_suite(bench, HOPPER), "dt steps=2500", episodes=0)
     for target in TARGETS:
         scores = kept(
             runs[0].parent / f"target-{target}.json",
             lambda target=target: offline_rl("eval", *runs, "--episodes", 10, "--set", f"target_return={target}"),
         )
-        show("Return on hopper-mix", f"`dt`, asked for {target:,}", [score["mean_return"] for score in scores])
+        show(
+            "Return on hopper-mix", f"`dt steps=2500`, asked for {target:,}", [score["mean_return"] for score in scores]
+        )
 
 
 def modes(bench: Workbench) -> None:

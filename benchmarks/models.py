@@ -16,11 +16,11 @@ SEEDS = (1, 2, 3)  # The presets were chosen on seed 10.
 LATER_SEEDS = (4, 5, 6)  # For the rows whose settings changed after the first seeds had been seen.
 CASES = {
     "dreamer --env CartPole-v1 reconstruction_weight=1000 entropy_weight=5e-4": (7, 8, 9),
-    "dreamer --env Pendulum-v1 steps=2000": SEEDS,
+    "dreamer --env Pendulum-v1 steps=1500": SEEDS,
     f"dreamer --dataset {RANDOM_CARTPOLE} steps=1500": SEEDS,
     f"dreamer --env {BREAKOUT} steps=2000 updates_per_env_step=0.125 latent_classes=8": SEEDS[:1],
     "efficientzero --env CartPole-v1 steps=4000 updates_per_env_step=0.125 environments=4": LATER_SEEDS,
-    "efficientzero --env Pendulum-v1 steps=2000": SEEDS,
+    "efficientzero --env Pendulum-v1 steps=1500": SEEDS,
     f"efficientzero --dataset {RANDOM_CARTPOLE} steps=1000": LATER_SEEDS,
     f"efficientzero --env {BREAKOUT} steps=2000 updates_per_env_step=0.125": SEEDS[:1],
 }

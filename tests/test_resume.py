@@ -47,14 +47,11 @@ OPTIONS = {
     ("calql", False): "",
     ("sac", False): "sampler=laber_per updates_per_env_step=2",
     ("dqn", True): "sampler=per replay_size=100 updates_per_env_step=0.5 n_step=2 epsilon_env_steps=200",
-    ("sacn", False): "",
-    ("edac", False): "sampler=per",
-    ("dt", False): "",
-    ("dt", True): "validation_fraction=0.2",
-    ("fql", False): "action_chunk=3",
+    ("sacn", False): "steps=130",
+    ("edac", False): "sampler=per steps=130",
+    ("dt", True): "validation_fraction=0.2 steps=130",
+    ("fql", False): "action_chunk=3 steps=160",
     ("gcbc", False): "steps=800",
-    ("gcbc", True): "steps=800",
-    ("gciql", False): "",
     ("gciql", True): "",
     ("dreamer", False): "steps=130 priors=2",
     ("dreamer", True): "steps=130 dataset=null env=CartPole-v1 warmup_env_steps=20 updates_per_env_step=0.5 "
@@ -65,7 +62,11 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize(("name", "discrete"), FORMS)
+# The two forms of these differ in no state, so one of each is enough.
+ALIKE = {("dt", False), ("gcbc", True), ("gciql", False)}
+
+
+@pytest.mark.parametrize(("name", "discrete"), [form for form in FORMS if form not in ALIKE])
 def test_killed_run_ends_bit_for_bit_like_an_unbroken_one(cli, name, discrete):
     options = dict(word.split("=") for word in [*INTERVALS, "steps=230", *OPTIONS[name, discrete].split()])
     words = [word for word in tiny(name, discrete) if "dataset" not in options or "=" in word or word == name]

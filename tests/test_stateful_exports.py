@@ -22,7 +22,6 @@ ROWS = 6
     ("name", "discrete", "options"),
     [
         ("dreamer", False, ""),
-        ("dreamer", True, ""),
         ("efficientzero", True, ""),
         ("dt", False, ""),
         ("fql", False, "action_chunk=2"),

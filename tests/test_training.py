@@ -10,6 +10,7 @@ import yaml
 from gymnasium import spaces
 
 import offline_rl
+from offline_rl._config.built_in import LATER_NAMES
 from offline_rl._runs.folder import Run
 from offline_rl._tensor_files import load_tensors
 from offline_rl.policies.files import read_policy
@@ -25,7 +26,10 @@ def write_pendulum(**options):
     return write_minari([episode(20, observations=observations)], env=gym.make("Pendulum-v1"), **options)
 
 
-@pytest.mark.parametrize(("name", "discrete"), [form for form in FORMS if not form[0].startswith("gc")])
+@pytest.mark.parametrize(
+    ("name", "discrete"),
+    [(name, discrete) for name, discrete in FORMS if name not in LATER_NAMES or (discrete and "gc" not in name)],
+)
 def test_run_folder_holds_everything_and_can_be_moved(cli, name, discrete):
     result = cli("train", *tiny(name, discrete), "--steps", 25, "log_every=10", "eval_every=8", "--json").json()
     shutil.move(result["run"], RUN)
