@@ -15,7 +15,7 @@ PROTOCOL = f"eval_episodes=20 eval_seed={FRESH_SEED} eval_every=1e9"
 SEEDS = (1, 2, 3)  # The presets were chosen on seed 10.
 LATER_SEEDS = (4, 5, 6)  # For the rows whose settings changed after the first seeds had been seen.
 CASES = {
-    "dreamer --env CartPole-v1 reconstruction_weight=1000 entropy_weight=5e-4": (7, 8, 9),
+    "dreamer --env CartPole-v1 steps=3500 sequence_length=24 batch_size=16 imagination_starts=6": (11, 12, 13),
     "dreamer --env Pendulum-v1 steps=1500": SEEDS,
     f"dreamer --dataset {RANDOM_CARTPOLE} steps=1500": SEEDS,
     f"dreamer --env {BREAKOUT} steps=2000 updates_per_env_step=0.125 latent_classes=8": SEEDS[:1],

@@ -114,6 +114,12 @@ class Explorer(PolicyAgent):
             return random.integers(spaces.action_size, count)
         return spaces.legal_only(observation, random.uniform(count, spaces.action_size)).argmax(dim=-1)
 
+    def close(self) -> None:
+        """The environment is let go of, too: ALE complains of any that is still alive at exit."""
+        self.environment.close()
+        self._rollout = None
+        del self.environment
+
     def saved_state(self) -> dict[str, Tensor]:
         memory = {name: one for name, one in self.state.items() if name.startswith("actor.")} if self._rollout else {}
         return {"acting": self._random.generator.get_state()} | {f"memory.{name}": one for name, one in memory.items()}

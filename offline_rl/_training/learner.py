@@ -198,4 +198,4 @@ class Learner:
 
     def close(self) -> None:
         if self.explorer:
-            self.explorer.environment.close()
+            self.explorer.close()
