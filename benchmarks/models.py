@@ -14,11 +14,12 @@ RANDOM_CARTPOLE, BREAKOUT = "suite/cartpole-random-v0", "MinAtar/Breakout-v1"
 PROTOCOL = f"eval_episodes=20 eval_seed={FRESH_SEED} eval_every=1e9"
 SEEDS = (1, 2, 3)  # The presets were chosen on seed 10.
 LATER_SEEDS = (4, 5, 6)  # For the rows whose settings changed after the first seeds had been seen.
+SHORT = "sequence_length=8 batch_size=32 imagination_starts=2"  # Cheaper, and enough for these tasks.
 CASES = {
-    "dreamer --env CartPole-v1 steps=3500 sequence_length=24 batch_size=16 imagination_starts=6": (11, 12, 13),
-    "dreamer --env Pendulum-v1 steps=1500": SEEDS,
-    f"dreamer --dataset {RANDOM_CARTPOLE} steps=1500": SEEDS,
-    f"dreamer --env {BREAKOUT} steps=2000 updates_per_env_step=0.125 latent_classes=8": SEEDS[:1],
+    "dreamer --env CartPole-v1": (11, 12, 13),
+    f"dreamer --env Pendulum-v1 steps=1500 {SHORT}": SEEDS,
+    f"dreamer --dataset {RANDOM_CARTPOLE} steps=1500 {SHORT}": SEEDS,
+    f"dreamer --env {BREAKOUT} steps=2000 updates_per_env_step=0.125 latent_classes=8 {SHORT}": SEEDS[:1],
     "efficientzero --env CartPole-v1 steps=4000 updates_per_env_step=0.125 environments=4": LATER_SEEDS,
     "efficientzero --env Pendulum-v1 steps=1500": SEEDS,
     f"efficientzero --dataset {RANDOM_CARTPOLE} steps=1000": LATER_SEEDS,

@@ -29,9 +29,9 @@ sac:
 dqn:
   epsilon_env_steps: 2000
 dreamer:
-  steps: 4000
-  batch_size: 32
-  sequence_length: 8
+  steps: 3500
+  batch_size: 16
+  sequence_length: 24
   hidden_width: 64
   hidden_layers: 2
   recurrent_size: 64
@@ -44,7 +44,7 @@ dreamer:
   warmup_updates: 50
   reconstruction_weight: 100
   free_nats: 0.1
-  imagination_starts: 2
+  imagination_starts: 6
   imagination_steps: 25
   entropy_weight: 3e-3
   updates_per_env_step: 0.25
