@@ -74,7 +74,7 @@ def race(width: int, simulations: int) -> list[str]:
     contenders = [(search, rows) for search in searches for rows in (observations[:1], observations)]
     _warm_up, *rounds = [[rate(*contender) for contender in contenders] for _ in range(ROUNDS + 1)]
     rates = [f"{statistics.median(column):,.0f}" for column in zip(*rounds, strict=True)]
-    return rates + [f"{statistics.median(one[1] / one[other] for one in rounds):.2g}x" for other in (0, 3)]
+    return rates + [f"{statistics.median(one[1] / one[other] for one in rounds):.3g}x" for other in (0, 3)]
 
 
 def main() -> None:
