@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ from offline_rl._runs.folder import Run
 from offline_rl._runs.predictions import read_predictions
 from offline_rl.algorithms.efficientzero import planning
 from offline_rl.algorithms.efficientzero.model import squashed, unsquashed
-from offline_rl.algorithms.efficientzero.tree import LEAST_RANGE, Trees
+from offline_rl.algorithms.efficientzero.tree import Trees
 from offline_rl.nets import Spaces
 from tests.support import oracle
 from tests.support.commands import tiny
@@ -23,52 +25,26 @@ RUN = Path("run")
 UNROLL, PREFIX, SLOTS = 3, 2, 4
 
 
-@pytest.mark.parametrize("by_siblings", [False, True])
-def test_search_gives_mctxs_visits_and_values(by_siblings):
+def test_search_gives_mctxs_visits_and_values():
     """A table of transitions, whose action numbers stand for fixed samples. mctx is told how we rescale Q."""
-    import jax
-    import jax.numpy as jnp
-    import mctx
-
     generator, count, states, simulations = np.random.default_rng(0), 16, 60, 40
     following, rewards = generator.integers(states, size=(states, SLOTS)), generator.normal(size=(states, SLOTS))
     values, priors = generator.normal(size=states), generator.dirichlet(np.ones(SLOTS), size=states)
-
-    reached = np.tile(np.arange(count), (simulations + 1, 1))
+    table = {"following": following, "rewards": rewards, "values": values, "priors": priors}
+    np.savez("table.npz", roots=count, simulations=simulations, discount=DISCOUNT, **table)
+    subprocess.run([sys.executable, "-P", Path(__file__).parent / "support" / "mctx_search.py"], check=True)
+    expected, reached = np.load("found.npz"), np.tile(np.arange(count), (simulations + 1, 1))
 
     def expand(parent, slot, node):
         before = reached[parent, np.arange(count)]
         reached[node] = after = following[before, slot]
         return rewards[before, slot], values[after], priors[after]
 
-    visits, means = Trees(values[:count], priors[:count], simulations, DISCOUNT, by_siblings).search(expand)
-
-    def step(_parameters, _key, slot, before):
-        after = jnp.array(following)[before, slot]
-        reward, logits = jnp.array(rewards)[before, slot], jnp.log(priors)[after]
-        return mctx.RecurrentFnOutput(
-            reward=reward, discount=jnp.full(count, DISCOUNT), prior_logits=logits, value=jnp.array(values)[after]
-        ), after
-
-    def rescaled(tree, node):
-        q, tried = tree.children_rewards + tree.children_discounts * tree.children_values, tree.children_visits > 0
-        usual = jnp.where(tried[node].any(), jnp.mean(q[node], where=tried[node]), tree.node_values[node])
-        among = (jnp.arange(len(q)) == node) if by_siblings else tree.node_visits > 0
-        known = jnp.concatenate([jnp.where(tried, q, jnp.nan), tree.node_values[:, None]], axis=1)
-        low, high = (extreme(jnp.where(among[:, None], known, jnp.nan)) for extreme in (jnp.nanmin, jnp.nanmax))
-        return (jnp.where(tried[node], q[node], usual) - low) / jnp.maximum(high - low, LEAST_RANGE)
-
-    with jax.enable_x64():
-        root = mctx.RootFnOutput(
-            prior_logits=jnp.log(priors[:count]), value=jnp.array(values[:count]), embedding=jnp.arange(count)
-        )
-        found = mctx.muzero_policy(
-            (), jax.random.key(0), root, step, simulations, qtransform=rescaled, dirichlet_fraction=0.0
-        )
-        expected = found.search_tree.summary()
-    np.testing.assert_array_equal(visits, expected.visit_counts)
-    np.testing.assert_allclose(means, expected.value, rtol=1e-9)
-    assert len(np.unique(visits)) > 10
+    for index, by_siblings in enumerate((False, True)):
+        visits, means = Trees(values[:count], priors[:count], simulations, DISCOUNT, by_siblings).search(expand)
+        np.testing.assert_array_equal(visits, expected["visits"][index])
+        np.testing.assert_allclose(means, expected["values"][index], rtol=1e-9)
+        assert len(np.unique(visits)) > 10
 
 
 def test_value_transform_is_torchrls_and_its_inverse_is_precise():

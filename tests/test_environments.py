@@ -9,6 +9,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from offline_rl._config.errors import OfflineRLError
+from offline_rl._config.resolve import resolve
 from offline_rl._data.environment import (
     build_environment,
     empty_dataset,
@@ -176,7 +177,7 @@ def test_spaces_must_mean_the_same(monkeypatch, role, data, simulator, words):
     monkeypatch.setitem(gym.registry, "Spaces-v0", EnvSpec("Spaces-v0", Simulator))
     logged = described(*((data, vector(2)) if role == "observation" else (vector(2), data)))
     fields = {"observations": logged.observations, "actions": logged.actions}
-    fault = why_no_environment(empty_dataset("Spaces-v0").model_copy(update=fields))
+    fault = why_no_environment(empty_dataset(resolve("sac", {"env": "Spaces-v0"})).model_copy(update=fields))
     assert words in fault if words else fault is None
 
 

@@ -5,11 +5,13 @@ import torch
 from tensordict import TensorDict
 from torchrl.objectives import SoftUpdate
 from torchrl.trainers.algorithms import DreamerV3Optimizer
-from turns import SEQUENCE_LENGTH, SEQUENCES, logged, serve
+from turns import DEVICE, SEQUENCE_LENGTH, SEQUENCES, logged, serve
 
 from offline_rl._config.resolve import resolve
 from tests.support.torchrl_dreamer import build
 
+if DEVICE != "cpu":
+    raise SystemExit("This contender runs only on a CPU. Add --skip 'TorchRL, eager'.")
 arrays = {tuple(key.split("/")): torch.from_numpy(values) for key, values in np.load("continuous.npz").items()}
 data = TensorDict(arrays, [len(arrays["action",])])
 data["is_init"] = data["next", "done"].roll(1)
