@@ -80,8 +80,8 @@ def assert_exports_agree(cli, inputs, raw, *flags):
     return card, found
 
 
-# `test_stateful_exports.py` has the others.
-@pytest.mark.parametrize(("name", "discrete"), [form for form in FORMS if form[0] not in STATEFUL])
+# `test_stateful_exports.py` has the others, and SAC-N's actor is EDAC's.
+@pytest.mark.parametrize(("name", "discrete"), [form for form in FORMS if form[0] not in (*STATEFUL, "sacn")])
 def test_every_algorithm_exports_the_same_actions(cli, name, discrete):
     cli("train", *tiny(name, discrete), "steps=2", "--out", RUN).ok()
     size = Run.open(RUN).record.dataset.observations[0].size
