@@ -169,3 +169,9 @@ def test_pixels_train_evaluate_and_record(cli, name):
     result = cli("eval", RUN, "--json").json()
     assert [result["mean_return"], result["mean_length"]] == np.mean(returns, axis=0).tolist()
     assert cli("collect", "--run", RUN, "--episodes", 2, "--name", ID, "--json").json()["episodes"] == 2
+
+
+@pytest.mark.parametrize("command", [("train", "dqn"), ("collect", "--name", ID), ("import", "log.csv", "--name", ID)])
+def test_environment_with_a_space_that_cannot_be_stored_is_named_with_the_fix(cli, command):
+    Path("log.csv").write_text("observation,action,reward,terminated\n0.5,0,0,0\n0.6,1,1,1\n")
+    cli(*command, "--env", "MiniGrid-Empty-5x5-v0").refused("MiniGrid-Empty-5x5-v0", "MissionSpace", "a wrapper")

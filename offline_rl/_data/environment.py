@@ -11,8 +11,9 @@ from typing import Any
 import gymnasium as gym
 
 from offline_rl._config.errors import OfflineRLError, first_line
-from offline_rl._config.manifest import Manifest, Spread
+from offline_rl._config.manifest import Description, Manifest, Spread
 from offline_rl._config.settings import Settings
+from offline_rl._data.episodes import BadData
 from offline_rl._data.simulation.matching import actions_out_of_bounds, require_same_spaces
 from offline_rl._data.simulation.packages import (
     NoEnvironment,
@@ -103,13 +104,24 @@ def _preprocessing(settings: Settings) -> tuple[int, int | None] | None:
     return None if ... in values or values == (1, None) else values
 
 
+def description_of(built: gym.Env, /, **facts: Any) -> Description:
+    """Of the data that an environment gives. Among the facts is its spec, as `environment`."""
+    try:
+        return described(built.observation_space, built.action_space, **facts)
+    except BadData as fault:
+        raise OfflineRLError(
+            f"Cannot store what {facts['environment']['id']} gives: {fault}. Register it with a wrapper that keeps "
+            "only Box, Discrete, MultiDiscrete, MultiBinary and Text spaces, and name that as --env module:Env-v0."
+        ) from None
+
+
 def empty_dataset(settings: Settings) -> Manifest:
     """What a run that learns from scratch records in place of a dataset: the environment and its spaces."""
     registered = registered_spec(name := settings.source)
     spec, scoring = (preprocessed(registered, settings, training) for training in (True, False))
     specs = {"environment": spec, "eval_environment": None if scoring == spec else scoring}
     with build_environment(spec) as environment:
-        description = described(environment.observation_space, environment.action_space, **specs)
+        description = description_of(environment, **specs)
     return Manifest(
         **description.model_dump(),
         episodes=0,

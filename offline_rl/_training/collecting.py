@@ -10,9 +10,8 @@ import numpy as np
 from offline_rl._config.errors import OfflineRLError
 from offline_rl._config.manifest import Description
 from offline_rl._config.messages import warn
-from offline_rl._data.environment import build_environment, make_environment
+from offline_rl._data.environment import build_environment, description_of, make_environment
 from offline_rl._data.episodes import Episode
-from offline_rl._data.space_fields import described
 from offline_rl._envs.rollout import MOST_ENVIRONMENTS, Agent, Outcome, Rollout, episode_generator
 from offline_rl._runs.folder import Run
 
@@ -44,7 +43,7 @@ class Recording:
     ) -> None:
         self.environments, self.agent, self.seed = environments, agent, seed
         self.count, self.expected_steps = episodes, steps or 0
-        self.description = described(environments[0].observation_space, environments[0].action_space, **facts)
+        self.description = description_of(environments[0], **facts)
 
     def episodes(self) -> Generator[Episode, None, None]:
         steps, seeds = 0, itertools.islice(itertools.count(self.seed), self.count)

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from gymnasium import spaces
 
 from offline_rl._config.spaces import SpaceField, describe
-from offline_rl._data.environment import build_environment
+from offline_rl._data.environment import build_environment, description_of
 from offline_rl._data.episodes import BadData
-from offline_rl._data.space_fields import described, with_bounds
+from offline_rl._data.space_fields import with_bounds
 from offline_rl._data.tables.options import Options
 from offline_rl._data.tables.table import listed
 
@@ -29,7 +29,7 @@ def environment_actions(
     assert options.environment
     with build_environment(options.environment) as environment:
         actions, expected = environment.action_space, environment.observation_space
-    name, fields = options.environment["id"], described(expected, actions).actions
+        name, fields = options.environment["id"], description_of(environment, environment=options.environment).actions
     if expected.shape and observations.shape and math.prod(expected.shape) != math.prod(observations.shape):
         raise BadData(f"its observations have shape {observations.shape}, and {name}'s {expected.shape}", _FIX)
     if _has_mask(observations) and not _has_mask(expected):
