@@ -14,7 +14,7 @@ from workbench import FRESH_SEED, Workbench, kept, offline_rl, row, table
 
 import offline_rl as library
 
-SEEDS = "1-3"  # The settings were chosen on seed 10.
+SEEDS = "4-6"  # The settings were chosen on seed 10, after a first look at seeds 1 to 3.
 MIXED, HOPPER, TWO_MODES = "suite/halfcheetah-mix-v0", "suite/hopper-mix-v0", "local/two-modes-v0"
 TARGETS = (300, 1000, 2000, 3000)
 MODE, NEAR = 0.6, 0.2
@@ -48,14 +48,16 @@ def ensembles(bench: Workbench) -> None:
 
 
 def targets(bench: Workbench) -> None:
-    runs = trained(bench, in_suite(bench, HOPPER), "dt steps=2500", episodes=0)
+    runs = trained(bench, in_suite(bench, HOPPER), "dt steps=10000", episodes=0)
     for target in TARGETS:
         scores = kept(
             runs[0].parent / f"target-{target}.json",
             lambda target=target: offline_rl("eval", *runs, "--episodes", 10, "--set", f"target_return={target}"),
         )
         show(
-            "Return on hopper-mix", f"`dt steps=2500`, asked for {target:,}", [score["mean_return"] for score in scores]
+            "Return on hopper-mix",
+            f"`dt steps=10000`, asked for {target:,}",
+            [score["mean_return"] for score in scores],
         )
 
 
@@ -80,7 +82,7 @@ def goals(bench: Workbench) -> None:
         pointmaze.record(file)
     if (name := f"ogbench/{pointmaze.NAME}") not in [store["dataset_id"] for store in offline_rl("list")]:
         offline_rl("import", file)
-    for method in ("gcbc", "gciql"):
+    for method in ("gcbc", "gciql cloning_weight=0.003"):
         show("Success on PointMaze", f"`{method}`", last(trained(bench, name, method, 250), "eval/success_rate"), ".0%")
 
 

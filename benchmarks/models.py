@@ -21,7 +21,7 @@ CASES = {
     f"dreamer --dataset {RANDOM_CARTPOLE} steps=1500 {SHORT}": SEEDS,
     f"dreamer --env {BREAKOUT} steps=2000 updates_per_env_step=0.125 latent_classes=8 {SHORT}": SEEDS[:1],
     "efficientzero --env CartPole-v1 steps=4000 updates_per_env_step=0.125 environments=4": LATER_SEEDS,
-    "efficientzero --env Pendulum-v1 steps=2000 discount=0.99 n_step=5 environments=4 value_limit=1000": LATER_SEEDS,
+    "efficientzero --env Pendulum-v1 steps=6000 discount=0.99 n_step=5 environments=4 value_limit=1000": (7, 8, 9),
     f"efficientzero --dataset {RANDOM_CARTPOLE} steps=1000": LATER_SEEDS,
     f"efficientzero --env {BREAKOUT} steps=2000 updates_per_env_step=0.125": SEEDS[:1],
 }

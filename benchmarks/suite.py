@@ -12,7 +12,8 @@ from workbench import FRESH_SEED, Workbench, kept, offline_rl, row, table
 from offline_rl._report.statistics import estimate, mean
 
 SEEDS, EPISODES, CAP = "1-3", 20, 110
-METHODS = {"BC": "bc", "BC, best quarter": "bc best_fraction=0.25", "CQL": "cql", "IQL": "iql"}
+METHODS = {"BC": "bc", "BC, best quarter": "bc best_fraction=0.25", "CQL": "cql", "IQL": "iql", "FQL": "fql"}
+DISCRETE, CONTINUOUS_ONLY = {"CartPole-v1"}, {"FQL"}
 STUDENT_T = 4.303  # The 97.5% point, with two degrees of freedom.
 
 
@@ -33,29 +34,41 @@ def trained(bench: Workbench, dataset: Dataset, method: str) -> list[dict]:
     return kept(folder / "results.json", lambda: offline_rl("train", *words, "--seeds", SEEDS, "--out", folder))
 
 
+def fits(method: str, dataset: Dataset) -> bool:
+    return not (method in CONTINUOUS_ONLY and dataset.environment in DISCRETE)
+
+
+def over_seeds(scores: list[float]) -> str:
+    return f"{statistics.mean(scores):.0f} ± {STUDENT_T * statistics.stdev(scores) / len(scores) ** 0.5:.0f}"
+
+
+def over_datasets(scores: list[list[float]]) -> str:
+    found = estimate(mean, [np.array(one) for one in scores])
+    return f"**{found.value:.0f}** ({found.low:.0f} to {found.high:.0f})"
+
+
 def main() -> None:
     bench = Workbench(__doc__)
-    datasets = [dataset for dataset in SUITE if bench.only in dataset.name]
+    cells = [(d, method) for d in SUITE for method in METHODS if fits(method, d) and bench.only in f"{d.name} {method}"]
+    datasets, methods = (list(dict.fromkeys(cell[side] for cell in cells)) for side in (0, 1))
     for dataset in datasets:
         prepare(bench, dataset)
-    pending = {(d, method): bench.pool.submit(trained, bench, d, method) for d in datasets for method in METHODS}
-    table("Dataset", "0 and 100", *METHODS)
+    pending = {cell: bench.pool.submit(trained, bench, *cell) for cell in cells}
+    table("Dataset", "0 and 100", *methods)
     scores = {}
     for dataset in datasets:
         scale = scale_of(bench, dataset)
-        for method in METHODS:
+        for method in (method for method in methods if (dataset, method) in pending):
             scores[dataset, method] = [score(run["mean_return"], scale) for run in pending[dataset, method].result()]
-        seeds = (scores[dataset, method] for method in METHODS)
-        cells = (
-            f"{statistics.mean(one):.0f} ± {STUDENT_T * statistics.stdev(one) / len(one) ** 0.5:.0f}" for one in seeds
-        )
+        texts = (over_seeds(scores[dataset, method]) if (dataset, method) in scores else "" for method in methods)
         name = dataset.name.removeprefix("suite/").removesuffix("-v0") + " (held out)" * dataset.held_out
-        row(name, f"{scale[0]:,.0f}, {scale[1]:,.0f}", *cells)
+        row(name, f"{scale[0]:,.0f}, {scale[1]:,.0f}", *texts)
     parts = {"the rules were chosen on": [False], "held out": [True], "all": [False, True]}
     for label, kinds in parts.items():
-        if part := [dataset for dataset in datasets if dataset.held_out in kinds]:
-            found = (estimate(mean, [np.array(scores[d, method]) for d in part]) for method in METHODS)
-            row(f"**Mean, {label}**", "", *(f"**{one.value:.0f}** ({one.low:.0f} to {one.high:.0f})" for one in found))
+        part = [dataset for dataset in datasets if dataset.held_out in kinds]
+        found = [[scores[d, method] for d in part if (d, method) in scores] for method in methods]
+        if part:
+            row(f"**Mean, {label}**", "", *(over_datasets(one) if one else "" for one in found))
 
 
 if __name__ == "__main__":

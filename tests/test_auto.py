@@ -52,6 +52,11 @@ def chosen(cli, algorithm, dataset, *words):
     return cli("settings", algorithm, *AUTO, f"dataset={dataset}", *words, "--json").json()
 
 
+def test_a_flow_gets_more_updates_and_its_own_weight(cli):
+    fql, iql = (chosen(cli, name, dataset) for dataset in [write_log()] for name in ("fql", "iql"))
+    assert (iql["steps"], fql["steps"], fql["distillation_weight"]) == (4000, 16_000, 0.03)
+
+
 def test_survey_measures_what_the_log_was_made_with():
     survey = survey_of(fetch(write_log(episodes=200)))
     assert survey.predictability == pytest.approx((1 / 12) / (1 / 12 + 0.01), abs=0.01)

@@ -96,16 +96,19 @@ fql:
   flow_steps: 5
   target_update_rate: 0.05
 gcbc:
-  steps: 10000
-  eval_every: 2500
+  steps: 30000
+  eval_every: 10000
+  actor_learning_rate: 3e-3
   batch_size: 256
   hidden_width: 64
   actor_layers: 3
   activation: relu
   normalize_observations: true
 gciql:
-  steps: 10000
-  eval_every: 2500
+  steps: 30000
+  eval_every: 10000
+  actor_learning_rate: 3e-3
+  critic_learning_rate: 3e-3
   batch_size: 256
   hidden_width: 64
   actor_layers: 3
@@ -113,5 +116,8 @@ gciql:
   activation: relu
   normalize_observations: true
   target_update_rate: 0.1
-  n_step: 20
+  discount: 0.995
+  # Short backups with a high expectile turn a small network's errors into shortcuts through walls.
+  n_step: 25
+  expectile: 0.8
   cloning_weight: 0.03

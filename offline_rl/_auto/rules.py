@@ -7,6 +7,7 @@ from offline_rl._auto.survey import Survey
 from offline_rl._config.registry import Entry
 
 ROWS_AN_UPDATE, FEWEST_STEPS, MOST_STEPS = 50, 4000, 20_000
+FLOW_FACTOR = 4
 USUAL_HORIZON, SHORTEST_HORIZON, LONGEST_HORIZON = 100, 10, 500
 SPARSE_SHARE = 0.9
 TARGET_RATE = 0.05
@@ -27,10 +28,11 @@ class Closeness(NamedTuple):
     value_weight: float
     """Of Q over its size, against the mean squared distance to the logged action."""
     conservative_weight: float
+    distillation_weight: float
 
 
-CLONING, CLOSELY = Closeness(0.1, 0.01, 0.3), Closeness(0.3, 1, 0.3)
-MODERATELY, FREELY = Closeness(1, 3, 0.3), Closeness(2, 300, 0.1)
+CLONING, CLOSELY = Closeness(0.1, 0.01, 0.3, 100), Closeness(0.3, 1, 0.3, 1)
+MODERATELY, FREELY = Closeness(1, 3, 0.3, 0.03), Closeness(2, 300, 0.1, 0.003)
 
 
 def choices_for(entry: Entry, survey: Survey) -> list[Choice]:
@@ -43,7 +45,7 @@ def choices_for(entry: Entry, survey: Survey) -> list[Choice]:
     horizon, why = _horizon(survey)
     discount = round(1 - 1 / horizon, 3)
     choices = [
-        _size(survey),
+        _size(survey, has_flow="flow_steps" in keys),
         Choice({"discount": discount}, why),
         _backups(survey, in_sample="iql" in entry.sections),
         _critics(survey, discount),
@@ -54,11 +56,12 @@ def choices_for(entry: Entry, survey: Survey) -> list[Choice]:
     return [choice for choice in own if choice.values]
 
 
-def _size(survey: Survey) -> Choice:
+def _size(survey: Survey, has_flow: bool) -> Choice:
+    """A flow takes longer than a plain actor to become as exact as the log."""
     steps = min(max(round(survey.transitions / ROWS_AN_UPDATE, -3), FEWEST_STEPS), MOST_STEPS)
     needs_room = steps > 5000 or (survey.inputs > 32 and survey.transitions >= FEWEST_ROWS)
     width = 256 if survey.inputs > 128 else 128 if needs_room else 64
-    steps = int(min(steps, MOST_STEPS * 3 // 4) if width == 256 else steps)
+    steps = int(min(steps * (FLOW_FACTOR if has_flow else 1), MOST_STEPS * 3 // 4 if width == 256 else MOST_STEPS))
     actor_rate, critic_rate = (3e-4, 3e-4) if survey.has_images else (2e-3 if width == 64 else 1e-3, 1e-3)
     values = {
         "steps": steps,
@@ -129,7 +132,7 @@ def _closeness(survey: Survey) -> Choice:
         "initial_entropy_weight": 0.03,
         "value_weight": level.value_weight,
         "normalize_q": True,
-        "distillation_weight": _rounded(1 / level.value_weight),
+        "distillation_weight": level.distillation_weight,
         "actor_cloning_weight": _rounded(1 / (level.value_weight * survey.action_size)),
     }
     return Choice(values, reason)
