@@ -82,7 +82,7 @@ def goals(bench: Workbench) -> None:
         pointmaze.record(file)
     if (name := f"ogbench/{pointmaze.NAME}") not in [store["dataset_id"] for store in offline_rl("list")]:
         offline_rl("import", file)
-    for method in ("gcbc", "gciql cloning_weight=0.003"):
+    for method in ("gcbc", "gcbc steps=30000 actor_learning_rate=3e-3", "gciql cloning_weight=0.003"):
         show("Success on PointMaze", f"`{method}`", last(trained(bench, name, method, 250), "eval/success_rate"), ".0%")
 
 

@@ -96,9 +96,8 @@ fql:
   flow_steps: 5
   target_update_rate: 0.05
 gcbc:
-  steps: 30000
-  eval_every: 10000
-  actor_learning_rate: 3e-3
+  steps: 10000
+  eval_every: 2500
   batch_size: 256
   hidden_width: 64
   actor_layers: 3
