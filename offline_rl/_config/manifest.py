@@ -9,7 +9,7 @@ from offline_rl._config.spaces import SpaceField
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, protected_namespaces=())  # Pydantic 2.9 warns of `model_*` fields.
 
 
 class Reference(Record):
