@@ -1,5 +1,6 @@
 """Every test runs in an empty home, with every service pointed at loopback."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -7,6 +8,8 @@ import signal
 import pytest
 import submitit  # noqa: F401  Its import closes logging handlers, so it must come before rliable hands one our stderr.
 from hypothesis import HealthCheck, settings
+
+from offline_rl._config.startup import collect_garbage_less
 
 NOWHERE = "http://127.0.0.1:9"
 
@@ -26,6 +29,12 @@ os.environ.update(
 )
 # A shell starts a background job with Ctrl-C ignored, which every process that a test starts would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Waiting for a disk to sync takes a tenth of the time, so the tests' files go to memory where it has room.
+with contextlib.suppress(OSError, AttributeError):
+    memory = os.statvfs("/dev/shm")
+    if memory.f_bavail * memory.f_frsize > 6 * 2**30 and not memory.f_flag & (os.ST_NOEXEC | os.ST_RDONLY):
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
+collect_garbage_less()
 
 settings.register_profile(
     "quick", max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -48,12 +57,25 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
 
 
+@pytest.fixture(scope="session")
+def embedded_store(tmp_path_factory):
+    from offline_rl._config.dataset_ids import EMBEDDED_ID
+    from offline_rl._data.fetch import fetch
+    from offline_rl._data.store import store_path
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("HOME", "OFFLINE_RL_HOME", "MINARI_DATASETS_PATH"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("embedded")))
+        fetch(EMBEDDED_ID)
+        return store_path(EMBEDDED_ID)
+
+
 @pytest.fixture
-def cli(capfd, monkeypatch):
+def cli(capfd, monkeypatch, embedded_store):
     """The command line, in this process."""
     from tests.support.commands import InProcess
 
-    return InProcess(capfd, monkeypatch)
+    return InProcess(capfd, monkeypatch, embedded_store)
 
 
 @pytest.fixture

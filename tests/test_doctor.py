@@ -63,7 +63,7 @@ def test_gpus_that_only_the_driver_sees_are_reported_unless_hidden(program, monk
 
 
 def test_working_machine_has_no_problem(cluster, wandb_server):
-    found = {finding["check"]: finding for finding in run("doctor", "--json").json()}
+    found = {finding["check"]: finding for finding in run("doctor", "--json", fresh=True).json()}
     for check in ("torch", "mujoco", "robotics", "minigrid", "slurm", "wandb", "home", "locks"):
         assert found[check]["status"] == "ok", found[check]
     assert "low*, high" in found["slurm"]["message"]
@@ -80,7 +80,7 @@ def test_each_problem_is_named_with_its_fix(program, monkeypatch):
         monkeypatch.setenv(f"OFFLINE_RL_{name}", str(value))
     monkeypatch.setenv("MUJOCO_GL", "disable")
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-    result = run("doctor", "--json")
+    result = run("doctor", "--json", fresh=True)
     problems = {one["check"]: one["message"] for one in json.loads(result.out) if one["status"] == "problem"}
     assert result.code == 1
     assert "Traceback" not in result.err

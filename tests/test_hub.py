@@ -30,9 +30,9 @@ def test_fetch_and_train_need_no_arguments_but_the_names(hub):
     # The embedded recording stands in for the official set, on this server alone.
     shutil.copytree(bundled("datasets") / EMBEDDED_ID, hub.root / MISSION_ID)
 
-    assert "40,000 transitions" in run("fetch", MISSION_ID).ok().out
+    assert "40,000 transitions" in run("fetch", MISSION_ID, fresh=True).ok().out
     hub.requests.clear()
-    result = run("train", "cql", "steps=5", *SMALL, "--json").json()
+    result = run("train", "cql", "steps=5", *SMALL, "--json", fresh=True).json()
 
     assert hub.requests == []
     source = Run.open(Path(result["run"])).record.dataset.source

@@ -211,7 +211,7 @@ def test_ended_import_leaves_no_scratch_past_the_next_command(cli, slow_log, end
 def test_ended_export_leaves_no_scratch_past_the_next_one(cli, slow_log, ending):
     cli("import", slow_log, "--name", "lab/log").ok()
     write_minari()
-    with started("export-dataset", "lab/log", "--out", "out") as process:
+    with started("export-dataset", "lab/log", "--out", "out", fresh=True) as process:  # Its pipes wait for its child.
         (scratch,) = wait_until(lambda: list(Path("out").glob(".export-*/dataset/data/*.hdf5")))
         cli("export-dataset", ID, "--out", "out").ok()
         assert scratch.exists()

@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import json
+import os
+import shutil
 import subprocess
 import sys
 import time
 
 from offline_rl._cli import main
 from offline_rl._config.dataset_ids import EMBEDDED_ID
+from offline_rl._data.store import store_path
 from tests.support.datasets import record_random
 from tests.support.forking import Forked
 
@@ -52,10 +55,12 @@ class Result:
 
 
 class InProcess:
-    def __init__(self, capfd, monkeypatch):
-        self.capfd, self.monkeypatch = capfd, monkeypatch
+    def __init__(self, capfd, monkeypatch, embedded_store):
+        self.capfd, self.monkeypatch, self.embedded_store = capfd, monkeypatch, embedded_store
 
     def __call__(self, *arguments):
+        if set(TINY) <= set(arguments) and "OFFLINE_RL_HOME" in os.environ and not store_path(EMBEDDED_ID).exists():
+            shutil.copytree(self.embedded_store, store_path(EMBEDDED_ID))  # Converting takes longer than a tiny run.
         self.capfd.readouterr()
         self.monkeypatch.setattr(sys, "argv", ["offline-rl", *map(str, arguments)])
         code = 0
@@ -70,8 +75,8 @@ class InProcess:
 def started(*arguments, fresh=False, **options):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     words = list(map(str, arguments))
-    trains = words[0] in ("train", "resume", "finetune") and not (fresh or options)
-    with Forked(words) if trains else subprocess.Popen([*COMMAND, *words], text=True, **pipes, **options) as process:
+    forks = not (fresh or options)
+    with Forked(words) if forks else subprocess.Popen([*COMMAND, *words], text=True, **pipes, **options) as process:
         try:
             yield process
         finally:
@@ -84,8 +89,8 @@ def ended(process):
 
 
 def run(*arguments, **options):
-    """The command line, in a new process."""
-    with started(*arguments, fresh=True, **options) as process:
+    """The command line, in a process of its own. It is forked, unless `fresh` or given options for `Popen`."""
+    with started(*arguments, **options) as process:
         return ended(process)
 
 
