@@ -17,8 +17,8 @@ from workbench import FRESH_SEED, Workbench, kept, offline_rl, row, table
 
 from offline_rl._envs.agents import PolicyAgent
 from offline_rl._envs.rollout import Rollout
-from offline_rl._runs.folder import Run
-from offline_rl._training.building import saved_policy
+from offline_rl._runs.run import Run
+from offline_rl._train.building import saved_policy
 
 # The environment, the episodes behind each true return, and whether the dataset was held out from choosing the method.
 DATASETS = {

@@ -47,7 +47,7 @@ def main() -> None:
     row("Device", "CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device), "")
     row("Torch, CUDA", f"{torch.__version__}, {torch.version.cuda}", "")
     all_well, lines = output_of(
-        ["-m", "pytest", "-q", "-n0", "--tb=line", "-rf", "tests/test_gpu.py"], TESTS_TIME_LIMIT
+        ["-m", "pytest", "-q", "-n0", "--tb=line", "-rf", "tests/train/test_gpu.py"], TESTS_TIME_LIMIT
     )
     for line in [*(line for line in lines if line.startswith("FAILED")), lines[-1]]:
         row("Tests", line.replace("|", "/"), "")

@@ -35,8 +35,8 @@ before, start, cpu = megabytes("VmRSS"), time.perf_counter(), time.process_time(
 print(f"{{time.perf_counter() - start:.1f}} | {{time.process_time() - cpu:.1f}} | {{megabytes('VmHWM') - before:.0f}}")
 """
 OURS = """
-from offline_rl._data.fetch import fetch
-from offline_rl._data.importing import import_log
+from offline_rl._sources.fetch import fetch
+from offline_rl._importer.importing import import_log
 """
 JOBS = {
     "`fetch`, Minari HDF5": (OURS, f"fetch({ID!r})"),

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from suite_data import SUITE, prepare
 from workbench import Workbench, row, table
 
-from offline_rl._runs.folder import Run
+from offline_rl._runs.run import Run
 
 DATASET = next(dataset for dataset in SUITE if "hopper-expert" in dataset.name)
 RUNS = {"The defaults": "cql steps=50000", "--preset auto": "cql --preset auto eval_every=500"}

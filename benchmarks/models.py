@@ -8,7 +8,7 @@ from pathlib import Path
 from suite_data import SUITE, prepare
 from workbench import FRESH_SEED, Workbench, kept, offline_rl, row, table
 
-from offline_rl._runs.folder import Run
+from offline_rl._runs.run import Run
 
 RANDOM_CARTPOLE, BREAKOUT = "suite/cartpole-random-v0", "MinAtar/Breakout-v1"
 PROTOCOL = f"eval_episodes=20 eval_seed={FRESH_SEED} eval_every=1e9"

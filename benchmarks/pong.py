@@ -11,7 +11,7 @@ from pathlib import Path
 
 from workbench import Workbench
 
-from offline_rl._runs.folder import Run
+from offline_rl._runs.run import Run
 
 UPDATES, KILLED_AFTER = 4, 2
 TRAIN = f"train efficientzero --env ALE/Pong-v5 --preset atari steps={UPDATES} log_every=1 checkpoint_every=1"

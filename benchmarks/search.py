@@ -14,8 +14,8 @@ import mctx
 import torch
 from workbench import row, table
 
-from offline_rl._config.resolve import resolve
-from offline_rl._random import Stream
+from offline_rl._core.random import Stream
+from offline_rl._settings.resolve import resolve
 from offline_rl.algorithms.efficientzero.model import Model
 from offline_rl.algorithms.efficientzero.planning import plan
 from offline_rl.nets import Spaces

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from offline_rl._config.files import file_lock, write_json
+from offline_rl._core.files import file_lock, write_json
 
 RECORD = Path(__file__).absolute().parent.parent / "datasets" / "record.py"
 MEDIUM, MIXED = "local/hopper/medium-v0", "local/hopper/mixed-v0"

@@ -19,7 +19,7 @@ import minari
 import numpy as np
 from minari.data_collector import EpisodeBuffer
 
-from offline_rl._config.dataset_ids import RESERVED_GROUPS
+from offline_rl._schema.dataset_ids import RESERVED_GROUPS
 
 POLICIES = Path(__file__).parent / "policies"
 

@@ -11,9 +11,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from offline_rl._config.errors import OfflineRLError, first_line
-from offline_rl._config.files import lock_fault
-from offline_rl._config.paths import home, usable_cores
+from offline_rl._core.errors import OfflineRLError, first_line
+from offline_rl._core.files import lock_fault
+from offline_rl._core.paths import home, usable_cores
 
 SLURM_SECONDS = 5
 LITTLE_SPACE, NO_SPACE = 5 * 10**9, 10**8
@@ -53,7 +53,7 @@ def examine() -> Iterator[Finding]:
 def _torch() -> Iterator[Finding]:
     import torch
 
-    from offline_rl._training.gpus import why_gpu_is_unusable
+    from offline_rl._train.gpus import why_gpu_is_unusable
 
     yield Finding("torch", "ok", f"{torch.__version__} on Python {platform.python_version()}, {usable_cores()} cores.")
     if not torch.cuda.is_available() and not why_gpu_is_unusable():
@@ -68,7 +68,7 @@ def _torch() -> Iterator[Finding]:
 
 
 def _simulators() -> Iterator[Finding]:
-    from offline_rl._data.simulation.packages import SIMULATORS, allowed_modules, import_or_explain
+    from offline_rl._envs.packages import SIMULATORS, allowed_modules, import_or_explain
 
     yield _simulator("mujoco", "mujoco", "Hopper-v5")
     for package, (extra, distribution) in SIMULATORS.items():
@@ -87,7 +87,7 @@ def _simulators() -> Iterator[Finding]:
 
 
 def _simulator(check: str, distribution: str, name: str) -> Finding:
-    from offline_rl._data.environment import build_environment, registered_spec
+    from offline_rl._envs.make import build_environment, registered_spec
 
     try:
         with build_environment(registered_spec(name)) as environment:
@@ -101,7 +101,7 @@ def _simulator(check: str, distribution: str, name: str) -> Finding:
 
 
 def _rendering() -> Iterator[Finding]:
-    from offline_rl._export.video import working_opengl
+    from offline_rl._inference.video import working_opengl
 
     try:
         yield Finding("rendering", "ok", f"MuJoCo draws with {working_opengl()}.")
@@ -131,7 +131,7 @@ def _slurm() -> Iterator[Finding]:
 
 
 def _wandb() -> Iterator[Finding]:
-    from offline_rl._runs import wandb_mirror
+    from offline_rl._runs import wandb_logger as wandb_mirror
 
     try:
         if not wandb_mirror.has_key():

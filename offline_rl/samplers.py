@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torchrl.data import PrioritizedSampler, Storage
 from torchrl.data.replay_buffers.samplers import Sampler
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._importance import LEAST_SCORE, downsample
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.importance import LEAST_SCORE, downsample
+from offline_rl._core.tensor_files import load_tensors, save_tensors
 from offline_rl._replay.priorities import EXPONENTS, Priorities
-from offline_rl._tensor_files import load_tensors, save_tensors
 from offline_rl.nets.gradient_norms import recorded, squared_norms
 
 __all__ = ["GERSampler", "LaBERSampler", "PERSampler", "gradient_norms"]

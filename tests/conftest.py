@@ -9,7 +9,7 @@ import pytest
 import submitit  # noqa: F401  Its import closes logging handlers, so it must come before rliable hands one our stderr.
 from hypothesis import HealthCheck, settings
 
-from offline_rl._config.startup import collect_garbage_less
+from offline_rl._core.process import collect_garbage_less
 
 NOWHERE = "http://127.0.0.1:9"
 
@@ -48,6 +48,14 @@ def pytest_xdist_auto_num_workers():
     return len(os.sched_getaffinity(0)) + 1 if hasattr(os, "sched_getaffinity") else None
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for fixture, marker in (("cluster", "slurm"), ("browser", "browser")):
+            if fixture in item.fixturenames:
+                item.add_marker(marker)
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     for name, folder in (("HOME", "user"), ("OFFLINE_RL_HOME", "home"), ("MINARI_DATASETS_PATH", "minari")):
@@ -59,9 +67,9 @@ def isolated(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def embedded_store(tmp_path_factory):
-    from offline_rl._config.dataset_ids import EMBEDDED_ID
-    from offline_rl._data.fetch import fetch
-    from offline_rl._data.store import store_path
+    from offline_rl._schema.dataset_ids import EMBEDDED_ID
+    from offline_rl._sources.fetch import fetch
+    from offline_rl._store.store import store_path
 
     with pytest.MonkeyPatch.context() as patch:
         for name in ("HOME", "OFFLINE_RL_HOME", "MINARI_DATASETS_PATH"):

@@ -8,16 +8,16 @@ import sys
 
 from turns import ALGORITHM, BATCH_SIZE, DEVICE, KIND, LAYERS, LOG_EVERY, PROPOSALS, VARIANT, WIDTH, serve
 
-from offline_rl._config.registry import SETTINGS
-from offline_rl._config.resolve import resolve
-from offline_rl._data.fetch import fetch
-from offline_rl._runs.folder import Run, new_run_path
-from offline_rl._training.hardware import choose_device, choose_threads, tuned
-from offline_rl._training.learner import Learner, TrainingData
-from offline_rl._training.loop import Loop
-from offline_rl._training.monitor import Monitor
-from offline_rl._training.population import Population
-from offline_rl._training.stopping import StopRequest
+from offline_rl._core.signals import StopRequest
+from offline_rl._runs.run import Run, new_run_path
+from offline_rl._settings.registry import SETTINGS
+from offline_rl._settings.resolve import resolve
+from offline_rl._sources.fetch import fetch
+from offline_rl._train.device import choose_device, choose_threads, tuned
+from offline_rl._train.learner import Learner, TrainingData
+from offline_rl._train.loop import Loop
+from offline_rl._train.monitor import Monitor
+from offline_rl._train.population import Population
 
 store = fetch("builtin/hopper/medium-v0" if KIND == "continuous" else f"local/{KIND}-v0")
 sizes = {"batch_size": BATCH_SIZE, "hidden_width": WIDTH, "actor_layers": LAYERS, "critic_layers": LAYERS}

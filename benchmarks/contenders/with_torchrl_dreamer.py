@@ -7,7 +7,7 @@ from torchrl.objectives import SoftUpdate
 from torchrl.trainers.algorithms import DreamerV3Optimizer
 from turns import DEVICE, SEQUENCE_LENGTH, SEQUENCES, logged, serve
 
-from offline_rl._config.resolve import resolve
+from offline_rl._settings.resolve import resolve
 from tests.support.torchrl_dreamer import build
 
 if DEVICE != "cpu":

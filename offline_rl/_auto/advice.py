@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from offline_rl._auto.survey import survey_of
-from offline_rl._config.built_in import LATER_NAMES
-from offline_rl._config.manifest import Manifest
-from offline_rl._config.messages import warn
-from offline_rl._config.registry import entry_of
-from offline_rl._config.resolve import preset_values, resolve
-from offline_rl._config.settings import Settings
-from offline_rl._data.fetch import fetch
-from offline_rl._data.store import Store
+from offline_rl._core.console import warn
+from offline_rl._schema.manifest import Manifest
+from offline_rl._settings.registry import LATER_NAMES, entry_of
+from offline_rl._settings.resolve import preset_values, resolve
+from offline_rl._settings.schema import Settings
+from offline_rl._sources.fetch import fetch
+from offline_rl._store.store import Store
 
 # Each preset, with the official IDs and the environments that it was published for. Dense mazes are not among them.
 _FAMILIES = {

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from offline_rl._config.messages import note_once
-from offline_rl._config.registry import Entry, find_algorithm
-from offline_rl._config.resolve import AUTO, BY_AUTO, COMMAND_LINE, traced
-from offline_rl._config.settings import Settings, as_text
+from offline_rl._core.console import note_once
+from offline_rl._settings.registry import Entry, find_algorithm
+from offline_rl._settings.resolve import AUTO, BY_AUTO, COMMAND_LINE, traced
+from offline_rl._settings.schema import Settings, as_text
 
 
 class Resolved(NamedTuple):
@@ -41,7 +41,7 @@ def resolve_on_data(
         return plain
     from offline_rl._auto.rules import choices_for
     from offline_rl._auto.survey import survey_of
-    from offline_rl._data.fetch import fetch
+    from offline_rl._sources.fetch import fetch
 
     choices = choices_for(entry, survey_of(fetch(plain.settings.source)))
     resolved = layered({key: value for choice in choices for key, value in choice.values.items()})

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from offline_rl._auto.survey import Survey
-from offline_rl._config.registry import Entry
+from offline_rl._settings.registry import Entry
 
 ROWS_AN_UPDATE, FEWEST_STEPS, MOST_STEPS = 50, 4000, 20_000
 FLOW_FACTOR = 4
@@ -13,7 +13,7 @@ SPARSE_SHARE = 0.9
 TARGET_RATE = 0.05
 VALUE_SIZE = 30
 FEWEST_EPISODES, FEWEST_ROWS = 50, 20_000
-_OUR_SETTINGS = "offline_rl.algorithms.", "offline_rl._config.settings"
+_OUR_SETTINGS = "offline_rl.algorithms.", "offline_rl._settings.schema"
 
 
 class Choice(NamedTuple):

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from offline_rl._config.actions import choices_of, is_discrete
-from offline_rl._config.spaces import SpaceField, numeric
-from offline_rl._data.store import STEPS, Store, column_names
+from offline_rl._schema.spaces import SpaceField, choices_of, is_discrete, numeric
+from offline_rl._store.store import STEPS, Store, column_names
 
 ROWS, FEATURES, MOST_INPUTS, MOST_IMAGE_ROWS = 6000, 128, 256, 1000
 MOST_REWARDS = 2**22

@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 from offline_rl import __version__
-from offline_rl._cli import datasets, doctor, making, policies, reports, sweeps, training, tuning
+from offline_rl._cli import datasets, doctor, importing, making, policies, reports, sweeps, training, tuning
 from offline_rl._cli.repeats import RefusingRepeats
-from offline_rl._config.errors import explained
-from offline_rl._config.messages import note, warn_once_each
-from offline_rl._config.startup import collect_garbage_less
-from offline_rl._training.stopping import Stopped
+from offline_rl._core.console import note, warn_once_each
+from offline_rl._core.errors import explained
+from offline_rl._core.process import collect_garbage_less
+from offline_rl._core.signals import Stopped
 
 app = typer.Typer(
     cls=RefusingRepeats,
@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (datasets, making, training, tuning, policies, sweeps, reports, doctor):
+for group in (datasets, importing, making, training, tuning, policies, sweeps, reports, doctor):
     app.add_typer(group.app)
 
 

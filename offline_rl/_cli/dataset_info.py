@@ -7,11 +7,11 @@ import numpy as np
 
 from offline_rl._auto.advice import variety_facts
 from offline_rl._cli.shared import aligned
-from offline_rl._config.coding import explained
-from offline_rl._config.manifest import Spread
-from offline_rl._config.messages import amount
-from offline_rl._config.spaces import describe
-from offline_rl._data.store import Store
+from offline_rl._core.console import amount
+from offline_rl._schema.codec import explained
+from offline_rl._schema.manifest import Spread
+from offline_rl._schema.spaces import describe
+from offline_rl._store.store import Store
 
 BINS, BAR_WIDTH = 10, 40
 

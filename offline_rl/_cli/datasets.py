@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from offline_rl._cli.shared import Json, aligned, one_or_many, show
-from offline_rl._config.messages import amount
+from offline_rl._core.console import amount
 
 if TYPE_CHECKING:
-    from offline_rl._data.store import Store
+    from offline_rl._store.store import Store
 
 app = typer.Typer()
 
@@ -36,8 +36,8 @@ def fetch(
     as_json: Json = False,
 ) -> None:
     """Convert Minari datasets into stores, downloading them if needed."""
-    from offline_rl._config.dataset_ids import checked_id
-    from offline_rl._data.fetch import fetch, warn_if_outdated
+    from offline_rl._schema.dataset_ids import checked_id
+    from offline_rl._sources.fetch import fetch, warn_if_outdated
 
     options = {"force": force, "from_hub": from_hub, "infos": infos, "drop_invalid": drop_invalid}
     stores = [fetch(dataset_id, **options) for dataset_id in list(map(checked_id, dataset_ids))]
@@ -54,11 +54,11 @@ def list_(
 ) -> None:
     """List the datasets on this machine, or on the hub, with their sizes."""
     if remote:
-        from offline_rl._data.hub import list_remote
+        from offline_rl._sources.hub import list_remote
 
         found = list_remote(prefix)
     else:
-        from offline_rl._data.upkeep import list_local
+        from offline_rl._sources.upkeep import list_local
 
         found = [entry for entry in list_local() if entry["dataset_id"].startswith(prefix)]
     counts = [] if remote else ["episodes", "transitions"]
@@ -73,8 +73,8 @@ def list_(
 def info(dataset_id: Annotated[str, typer.Argument(metavar="ID")], as_json: Json = False) -> None:
     """Show a dataset's spaces, counts, returns and faults."""
     from offline_rl._cli.dataset_info import as_text, facts_of
-    from offline_rl._data.integrity import check_episode_totals
-    from offline_rl._data.upkeep import open_local
+    from offline_rl._sources.upkeep import open_local
+    from offline_rl._store.integrity import check_episode_totals
 
     store = open_local(dataset_id)
     check_episode_totals(store)
@@ -84,7 +84,7 @@ def info(dataset_id: Annotated[str, typer.Argument(metavar="ID")], as_json: Json
 @app.command()
 def verify(dataset_ids: Ids, as_json: Json = False) -> None:
     """Check every byte of stores against their checksums."""
-    from offline_rl._data.upkeep import verify
+    from offline_rl._sources.upkeep import verify
 
     manifests = [verify(dataset_id).manifest for dataset_id in dataset_ids]
     facts = [{"dataset_id": m.dataset_id, "fingerprint": m.fingerprint, "whole": True} for m in manifests]
@@ -98,7 +98,7 @@ def remove(
     as_json: Json = False,
 ) -> None:
     """Delete stores. Minari's folder and imported files are left alone."""
-    from offline_rl._data.upkeep import remove
+    from offline_rl._sources.upkeep import remove
 
     facts = [{"dataset_id": dataset_id, "bytes": size} for dataset_id, size in remove(dataset_ids, yes).items()]
     text = "\n".join("Removed {dataset_id} ({bytes:,} bytes)".format_map(fact) for fact in facts)

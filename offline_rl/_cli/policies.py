@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from offline_rl._cli.shared import Json, WhichPolicy, one_or_many, show
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import amount, note, warn
+from offline_rl._core.console import amount, note, warn
+from offline_rl._core.errors import OfflineRLError
 
 if TYPE_CHECKING:
-    from offline_rl._runs.folder import Run
-    from offline_rl._training.scoring import Protocol
+    from offline_rl._inference.scoring import Protocol
+    from offline_rl._runs.run import Run
 
 app = typer.Typer()
 
@@ -77,8 +77,8 @@ def evaluate(
         for text in (text for ranking in rankings for text in warnings_of(ranking)):
             warn(text)
     else:
-        from offline_rl._config.resolve import parse_overrides
-        from offline_rl._training.scoring import protocol_of
+        from offline_rl._inference.scoring import protocol_of
+        from offline_rl._settings.resolve import parse_overrides
 
         changes = parse_overrides(acting or [])
         protocols = {
@@ -92,11 +92,11 @@ def evaluate(
 
 
 def _scores(plans: "list[tuple[Run, Path, Protocol]]", video: Path | None) -> list[dict[str, Any]]:
-    from offline_rl._training.scoring import score
+    from offline_rl._inference.scoring import score
 
     if not video:
         return [score(*plan) for plan in plans]
-    from offline_rl._export.video import record, require_writable
+    from offline_rl._inference.video import record, require_writable
 
     if len(plans) > 1:
         raise OfflineRLError(f"--video films one policy, and {len(plans)} are named. Pass one run and one --policy.")
@@ -133,12 +133,12 @@ def export_policy(
     as_json: Json = False,
 ) -> None:
     """Write a policy as FILE.onnx and FILE.pt2 (torch.export), with a card, FILE.json."""
-    from offline_rl._runs.folder import Run
+    from offline_rl._runs.run import Run
 
     source = (run := Run.open(path)).saved_policy(policy)
 
-    from offline_rl._config.resolve import parse_overrides
     from offline_rl._export.exporting import export
+    from offline_rl._settings.resolve import parse_overrides
 
     facts = export(run, source, out, stochastic, parse_overrides(acting or []))
     show(facts, "Wrote {onnx}, {torch_export} and {card} (update {step:,})".format_map(facts), as_json)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from offline_rl._cli.shared import aligned
-from offline_rl._config.messages import amount
+from offline_rl._core.console import amount
 
 Facts = dict[str, Any]
 LOGGER = "the logging policy"

@@ -5,7 +5,7 @@ from typing import Any
 
 from typer.core import TyperGroup, TyperOption
 
-from offline_rl._config.errors import OfflineRLError
+from offline_rl._core.errors import OfflineRLError
 
 _MIX = "To learn from several datasets, join them with `offline-rl mix ID... --name NEW`, then pass --dataset NEW."
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from offline_rl._cli.shared import Json, aligned, show
-from offline_rl._config.messages import warn
+from offline_rl._core.console import warn
 
 if TYPE_CHECKING:
     from offline_rl._report.blocks import Table

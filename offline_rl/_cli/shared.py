@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from offline_rl._config.messages import printable
+from offline_rl._core.console import printable
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings; these win over all.")]

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from offline_rl._cli.shared import Config, Json, Presets, Steps, Wandb, aligned, show
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import amount, duration, printable, warn
+from offline_rl._core.console import amount, duration, printable, warn
+from offline_rl._core.errors import OfflineRLError
 
 if TYPE_CHECKING:
     from offline_rl._launch.grid import Point
@@ -84,8 +84,8 @@ def _points(
     words: list[str], flags: dict, presets: list[str], config: Path | None, out: Path | None
 ) -> "tuple[list[Point], Path]":
     """The runs that the command asks for, and their folder."""
-    from offline_rl._config.resolve import parse_overrides
     from offline_rl._launch import grid, planning, study
+    from offline_rl._settings.resolve import parse_overrides
 
     studies = {word: path for word in words if (path := study.study_path(word))}
     names = [word for word in words if "=" not in word or word in studies]
@@ -131,7 +131,7 @@ def _tally(planned: "list[Planned]", verb: str) -> str:
 
 def _require_ended_well(planned: "list[Planned]", where: str) -> None:
     from offline_rl._launch.states import states_of
-    from offline_rl._runs.folder import Run
+    from offline_rl._runs.run import Run
 
     # The runs' own word is not enough: on a full disk, one that failed still says that it is running.
     ends = collections.Counter(end.state for end in states_of([Run.open(p.path) for p in planned if p.to_start]))

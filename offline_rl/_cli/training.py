@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from offline_rl._cli.shared import Config, Json, Overrides, Presets, Steps, Wandb, one_or_many, show
-from offline_rl._config.built_in import BUILT_IN
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import amount
+from offline_rl._core.console import amount
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._settings.registry import BUILT_IN
 
 if TYPE_CHECKING:
-    from offline_rl._runs.folder import Run
+    from offline_rl._runs.run import Run
 
 app = typer.Typer()
 
@@ -42,8 +42,8 @@ def train(
 ) -> None:
     """Train a policy, fetching the dataset if needed. With --seeds or KEY=V1,V2, train several together."""
     from offline_rl._auto.preset import resolve_on_data
-    from offline_rl._config.resolve import parse_overrides
-    from offline_rl._training import jobs
+    from offline_rl._settings.resolve import parse_overrides
+    from offline_rl._train import jobs
 
     if seed and seeds:
         raise OfflineRLError("--seed and --seeds are both given. Keep one.")
@@ -67,10 +67,10 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Go on with runs from their last checkpoints. steps=N makes them longer."""
-    from offline_rl._config.resolve import parse_overrides
     from offline_rl._runs.discovery import find_runs
-    from offline_rl._runs.folder import Run, is_run
-    from offline_rl._training import jobs
+    from offline_rl._runs.run import Run, is_run
+    from offline_rl._settings.resolve import parse_overrides
+    from offline_rl._train import jobs
 
     runs = [Run.open(path)] if is_run(path) or not path.is_dir() else find_runs([path])
     jobs.resume(runs, parse_overrides(overrides or [], wandb=wandb))
@@ -89,10 +89,10 @@ def finetune(
     as_json: Json = False,
 ) -> None:
     """Start a new run from this one's last checkpoint, learning in the environment as well as from the dataset."""
-    from offline_rl._config.resolve import parse_overrides
-    from offline_rl._runs.folder import Run
-    from offline_rl._training import jobs
-    from offline_rl._training.finetuning import create_finetuning
+    from offline_rl._runs.run import Run
+    from offline_rl._settings.resolve import parse_overrides
+    from offline_rl._train import jobs
+    from offline_rl._train.finetuning import create_finetuning
 
     values = parse_overrides(overrides or [], steps=steps, seed=seed, wandb=wandb)
     run = create_finetuning(Run.open(path), values, config, out)
@@ -131,7 +131,7 @@ def settings(
     import yaml
 
     from offline_rl._auto.preset import resolve_on_data
-    from offline_rl._config.resolve import parse_overrides
+    from offline_rl._settings.resolve import parse_overrides
 
     resolved, _ = resolve_on_data(algorithm, parse_overrides(overrides or []), presets or [], config)
     fields = type(resolved).model_fields

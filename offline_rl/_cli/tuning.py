@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from offline_rl._cli.shared import Config, Json, Steps, Wandb, aligned, show
-from offline_rl._config.errors import OfflineRLError
+from offline_rl._core.errors import OfflineRLError
 
 app = typer.Typer()
 
@@ -41,11 +41,11 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Search over algorithms and settings, starting from --preset auto, and name the run to use. Repeat to resume."""
-    from offline_rl._config.paths import usable_cores
-    from offline_rl._config.resolve import parse_overrides
+    from offline_rl._core.paths import usable_cores
     from offline_rl._launch import scheduler
     from offline_rl._launch.profile import load_profile
     from offline_rl._launch.sweep import MOST_DEFAULT_PARALLEL
+    from offline_rl._settings.resolve import parse_overrides
     from offline_rl._tune import tuning
     from offline_rl._tune.running import Runner
 

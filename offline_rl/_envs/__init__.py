@@ -1,1 +1,1 @@
-"""Running policies in environments."""
+"""Building environments, and running policies in them."""

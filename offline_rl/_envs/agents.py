@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offline_rl._data.environment import NoEnvironment
+from offline_rl._core.random import Random, Stream
+from offline_rl._envs.make import NoEnvironment
 from offline_rl._envs.rollout import episode_generator
-from offline_rl._random import Random, Stream
-from offline_rl.policies.policy import Perturbation, PolicyModule, arrays_of, as_action
+from offline_rl._policy.policy import Perturbation, PolicyModule, arrays_of, as_action
 
 
 class PolicyAgent:

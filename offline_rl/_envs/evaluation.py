@@ -8,11 +8,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from offline_rl._config.manifest import Manifest
-from offline_rl._data.environment import make_environment
 from offline_rl._envs.agents import PolicyAgent, evaluation_mode
+from offline_rl._envs.make import make_environment
 from offline_rl._envs.rollout import MOST_ENVIRONMENTS, Rollout
-from offline_rl.policies.policy import PolicyModule
+from offline_rl._policy.policy import PolicyModule
+from offline_rl._schema.manifest import Manifest
 
 SUCCESS_KEYS = ("success", "is_success")
 

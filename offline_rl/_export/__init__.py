@@ -1,1 +1,1 @@
-"""A trained policy for use elsewhere: in Python, as ONNX and torch.export files, and as a video."""
+"""A trained policy as ONNX and torch.export files."""

@@ -13,11 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offline_rl._config.actions import choices_of
-from offline_rl._config.coding import columns_of, element_offsets
-from offline_rl._config.errors import OfflineRLError, first_line
-from offline_rl._config.files import write_all
-from offline_rl._config.messages import warn
+from offline_rl._core.console import warn
+from offline_rl._core.errors import OfflineRLError, first_line
+from offline_rl._core.files import write_all
 from offline_rl._export.logged_programs import (
     add_words,
     as_words,
@@ -26,9 +24,11 @@ from offline_rl._export.logged_programs import (
     logged_examples,
 )
 from offline_rl._export.programs import Port, Program, program_of
-from offline_rl._runs.folder import Run
-from offline_rl._training.building import saved_policy
-from offline_rl.policies.policy import PolicyModule
+from offline_rl._policy.policy import PolicyModule
+from offline_rl._runs.run import Run
+from offline_rl._schema.codec import columns_of, element_offsets
+from offline_rl._schema.spaces import choices_of
+from offline_rl._train.building import saved_policy
 
 FORMAT = "offline-rl policy"
 SUFFIXES = (".onnx", ".pt2", ".json")

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offline_rl._config import coding
-from offline_rl._config.manifest import Code, LoggedColumn, Manifest
-from offline_rl._config.spaces import SpaceField
 from offline_rl._export.programs import Port, Program
+from offline_rl._schema import codec as coding
+from offline_rl._schema.manifest import Code, LoggedColumn, Manifest
+from offline_rl._schema.spaces import SpaceField
 
 
 class _Part(nn.Module):

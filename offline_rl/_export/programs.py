@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offline_rl._config.actions import choices_of
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.manifest import Manifest
-from offline_rl._random import Random
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.random import Random
+from offline_rl._policy.files import kind_of
+from offline_rl._policy.policy import PolicyModule
+from offline_rl._schema.manifest import Manifest
+from offline_rl._schema.spaces import choices_of
 from offline_rl.nets.actors import GOAL
-from offline_rl.policies.files import kind_of
-from offline_rl.policies.policy import PolicyModule
 
 Port = dict[str, Any]
 # For each stochastic actor: its further outputs, and how to draw an action from them.

@@ -10,9 +10,9 @@ from pathlib import Path
 import submitit
 from submitit.core import utils
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.files import write_atomically
-from offline_rl._config.paths import home
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.files import write_atomically
+from offline_rl._core.paths import home
 from offline_rl._launch.job import run_job
 from offline_rl._launch.profile import Profile
 from offline_rl._launch.tickets import JOBS_FOLDER

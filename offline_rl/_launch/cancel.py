@@ -6,7 +6,7 @@ from offline_rl._launch import scheduler
 from offline_rl._launch.states import states_of
 from offline_rl._launch.tickets import tickets_of
 from offline_rl._runs.discovery import find_runs
-from offline_rl._runs.folder import Run
+from offline_rl._runs.run import Run
 
 
 def cancel(runs: Sequence[Run]) -> list[Run]:

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from offline_rl._auto.preset import resolve_on_data
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import note, warn
-from offline_rl._config.registry import BUILT_IN, Entry, find_algorithm, known_settings_class
-from offline_rl._config.resolve import resolve
-from offline_rl._config.settings import OPERATIONAL, Settings, as_text
-from offline_rl._runs.folder import Run, short_name
+from offline_rl._core.console import note, warn
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._runs.methods import NamedMethod
+from offline_rl._runs.run import Run, short_name
+from offline_rl._settings.registry import BUILT_IN, Entry, find_algorithm, known_settings_class
+from offline_rl._settings.resolve import resolve
+from offline_rl._settings.schema import OPERATIONAL, Settings, as_text
 
 MAX_RUNS = 10_000
 

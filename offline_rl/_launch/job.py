@@ -11,19 +11,19 @@ from pathlib import Path
 
 import submitit
 
-from offline_rl._config.errors import OfflineRLError, first_line
-from offline_rl._config.messages import note, warn
-from offline_rl._config.paths import usable_cores
-from offline_rl._config.user_code import ALLOW_VARIABLE, has_consent
-from offline_rl._data.fetch import fetch
-from offline_rl._data.integrity import require_whole
-from offline_rl._data.store import Store
+from offline_rl._core.console import note, warn
+from offline_rl._core.errors import OfflineRLError, first_line
+from offline_rl._core.paths import usable_cores
+from offline_rl._core.signals import stop_requests
 from offline_rl._launch import scheduler
 from offline_rl._launch.cancel import is_wanted
 from offline_rl._launch.supervisor import supervise
 from offline_rl._launch.tickets import ticket_of
-from offline_rl._runs.folder import Run
-from offline_rl._training.stopping import stop_requests
+from offline_rl._runs.run import Run
+from offline_rl._settings.user_code import ALLOW_VARIABLE, has_consent
+from offline_rl._sources.fetch import fetch
+from offline_rl._store.integrity import require_whole
+from offline_rl._store.store import Store
 
 MOST_STALLS = 3
 

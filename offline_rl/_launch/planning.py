@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.settings import Settings
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._launch.grid import Point, current_settings, identity
 from offline_rl._launch.states import states_of
-from offline_rl._runs.folder import Run, is_run, is_unused
 from offline_rl._runs.methods import NamedMethod, read_method
+from offline_rl._runs.run import Run, is_run, is_unused
+from offline_rl._settings.schema import Settings
 
 
 @dataclasses.dataclass(frozen=True)

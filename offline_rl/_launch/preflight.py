@@ -4,18 +4,18 @@ import collections
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.manifest import Manifest
-from offline_rl._config.messages import note, warn
-from offline_rl._config.settings import OPERATIONAL, Settings
-from offline_rl._data.environment import why_no_environment
-from offline_rl._data.store import Store, store_path
+from offline_rl._core.console import note, warn
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._envs.make import why_no_environment
 from offline_rl._launch.grid import current_settings, identity
 from offline_rl._launch.planning import Planned, outdated
-from offline_rl._runs.folder import Run
 from offline_rl._runs.methods import read_method
-from offline_rl._runs.wandb_mirror import end_service, has_key
-from offline_rl._training.requirements import manifest_of, origin_of, require_trainable, warn_of_faults
+from offline_rl._runs.run import Run
+from offline_rl._runs.wandb_logger import end_service, has_key
+from offline_rl._schema.manifest import Manifest
+from offline_rl._settings.schema import OPERATIONAL, Settings
+from offline_rl._store.store import Store, store_path
+from offline_rl._train.requirements import manifest_of, origin_of, require_trainable, warn_of_faults
 
 
 def checked_datasets(grid: Sequence[Settings]) -> list[Manifest]:

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from offline_rl._config.errors import OfflineRLError, did_you_mean
-from offline_rl._config.paths import bundled
-from offline_rl._config.values import Count, Nullable, OptionalText, PositiveCount, Strict, validated
-from offline_rl._config.yaml_files import normal_key, read_yaml
+from offline_rl._core.errors import OfflineRLError, did_you_mean
+from offline_rl._core.paths import bundled
+from offline_rl._core.values import Count, Nullable, OptionalText, PositiveCount, Strict, validated
+from offline_rl._core.yaml_files import normal_key, read_yaml
 
 # submitit finds its files through these, so a profile cannot change them.
 FIXED_DIRECTIVES = ("array", "output", "error")

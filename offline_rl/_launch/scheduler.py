@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from offline_rl._config.errors import OfflineRLError, first_line
+from offline_rl._core.errors import OfflineRLError, first_line
 
 ENDED = (
     "BOOT_FAIL",

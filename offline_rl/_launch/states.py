@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.files import is_locked
-from offline_rl._config.messages import warn
+from offline_rl._core.console import warn
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.files import is_locked
 from offline_rl._launch import scheduler
 from offline_rl._launch.scheduler import Entry
 from offline_rl._launch.tickets import Ticket, ticket_of, tickets_of
 from offline_rl._runs.collapse import collapse_of
-from offline_rl._runs.folder import Run, Status
+from offline_rl._runs.run import Run, Status
 
 # With less than this free, a disk counts as full: the write that failed has given its own space back.
 FULL_BYTES = 2**20

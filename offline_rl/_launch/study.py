@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from offline_rl._auto.preset import Resolved, resolve_on_data
-from offline_rl._config.dataset_ids import checked_id
-from offline_rl._config.errors import OfflineRLError, did_you_mean, too_new
-from offline_rl._config.messages import warn
-from offline_rl._config.paths import bundled
-from offline_rl._config.registry import SETTINGS, Entry, find_algorithm
-from offline_rl._config.resolve import COMMAND_LINE, resolve
-from offline_rl._config.yaml_files import normal_key, read_yaml
+from offline_rl._core.console import warn
+from offline_rl._core.errors import OfflineRLError, did_you_mean, too_new
+from offline_rl._core.paths import bundled
+from offline_rl._core.yaml_files import normal_key, read_yaml
 from offline_rl._launch import grid
 from offline_rl._runs.methods import NamedMethod
+from offline_rl._schema.dataset_ids import checked_id
+from offline_rl._settings.registry import SETTINGS, Entry, find_algorithm
+from offline_rl._settings.resolve import COMMAND_LINE, resolve
 
 FORMAT_VERSION = 1
 MAX_NAME_LENGTH = 100

@@ -10,13 +10,14 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 
-from offline_rl._config.messages import note
+from offline_rl._core.console import note
+from offline_rl._core.signals import STOP_SIGNALS, StopRequest
 from offline_rl._launch import worker
 from offline_rl._launch.cancel import is_wanted
 from offline_rl._launch.gpus import gpu_variables, visible_gpus
 from offline_rl._launch.states import NO_SPACE, last_line
-from offline_rl._runs.folder import Run
-from offline_rl._training.compatibility import (
+from offline_rl._runs.run import Run
+from offline_rl._train.compatibility import (
     FEWEST_CPU_MEMBERS,
     grouped,
     is_small,
@@ -24,7 +25,6 @@ from offline_rl._training.compatibility import (
     split,
     why_alone,
 )
-from offline_rl._training.stopping import STOP_SIGNALS, StopRequest
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 

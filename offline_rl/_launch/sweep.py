@@ -7,13 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from offline_rl._auto.advice import warn_of_recipe
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.files import file_lock
-from offline_rl._config.manifest import Manifest
-from offline_rl._config.messages import note, warn
-from offline_rl._config.paths import usable_cores
-from offline_rl._config.registry import entry_of
-from offline_rl._config.user_code import record_consent
+from offline_rl._core.console import note, warn
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.files import file_lock
+from offline_rl._core.paths import usable_cores
+from offline_rl._core.signals import stop_requests
 from offline_rl._launch import preflight, scheduler
 from offline_rl._launch.array import JobArray
 from offline_rl._launch.grid import Point
@@ -21,12 +19,14 @@ from offline_rl._launch.planning import Planned, outdated, plan, runs_in
 from offline_rl._launch.profile import Profile
 from offline_rl._launch.supervisor import supervise
 from offline_rl._launch.tickets import JOBS_FOLDER, Ticket
-from offline_rl._runs.folder import Run
 from offline_rl._runs.methods import forget_method, read_method, write_method
-from offline_rl._training import jobs
-from offline_rl._training.compatibility import shape_key, split, why_alone
-from offline_rl._training.requirements import require_device
-from offline_rl._training.stopping import stop_requests
+from offline_rl._runs.run import Run
+from offline_rl._schema.manifest import Manifest
+from offline_rl._settings.registry import entry_of
+from offline_rl._settings.user_code import record_consent
+from offline_rl._train import jobs
+from offline_rl._train.compatibility import shape_key, split, why_alone
+from offline_rl._train.requirements import require_device
 
 MOST_DEFAULT_PARALLEL = 8
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from offline_rl._config.files import write_json
-from offline_rl._config.manifest import Record
+from offline_rl._core.files import write_json
 from offline_rl._launch import scheduler
-from offline_rl._runs.folder import Run
+from offline_rl._runs.run import Run
+from offline_rl._schema.manifest import Record
 
 JOBS_FOLDER = "jobs"
 

@@ -4,12 +4,12 @@ import errno
 import sys
 from pathlib import Path
 
-from offline_rl._config.errors import explained
-from offline_rl._config.messages import note
-from offline_rl._config.startup import collect_garbage_less
-from offline_rl._runs.folder import Run, RunBusy
-from offline_rl._training import jobs
-from offline_rl._training.stopping import Stopped
+from offline_rl._core.console import note
+from offline_rl._core.errors import explained
+from offline_rl._core.process import collect_garbage_less
+from offline_rl._core.signals import Stopped
+from offline_rl._runs.run import Run, RunBusy
+from offline_rl._train import jobs
 
 BUSY = 75
 DISK_FULL = 74

@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor
 
+from offline_rl._core.random import Random, Stream
 from offline_rl._ope.fitting import descent, steps_for
 from offline_rl._ope.log import ROWS_AT_ONCE, Log, has_memory
-from offline_rl._random import Random, Stream
-from offline_rl._training.monitor import evenly
+from offline_rl._policy.policy import PolicyModule
+from offline_rl._train.monitor import evenly
 from offline_rl.algorithms.base import action_errors
 from offline_rl.nets import Architecture, Network
 from offline_rl.nets.actors import chosen
 from offline_rl.nets.gaussians import gaussian_log_density
-from offline_rl.policies.policy import PolicyModule
 
 FEWEST_STEPS, MOST_STEPS, BATCH_SIZE, WIDTH, LAYERS, LEARNING_RATE = 600, 3000, 256, 64, 2, 4e-3
 MOST_ROWS = 10_000

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from offline_rl._config.messages import progress
+from offline_rl._core.console import progress
 from offline_rl._ope.fitting import descent, steps_for
 from offline_rl._ope.log import Log
 from offline_rl._ope.states import States
-from offline_rl._training.monitor import evenly
+from offline_rl._train.monitor import evenly
 from offline_rl.nets import MLP
 from offline_rl.nets.actors import chosen
 from offline_rl.nets.linear import EnsembleLinear

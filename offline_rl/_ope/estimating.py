@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from offline_rl._auto.survey import survey_of
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import amount
+from offline_rl._core.console import amount
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._ope import verdicts
 from offline_rl._ope.behaviour import Behaviour, logged_choices
 from offline_rl._ope.fqe import Fit, FittedQ, usual_steps
@@ -15,8 +15,8 @@ from offline_rl._ope.importance import reweighted
 from offline_rl._ope.log import Log, has_memory
 from offline_rl._ope.simulated import ModelEstimator, logged_interval
 from offline_rl._ope.states import why_no_model
+from offline_rl._policy.policy import PolicyModule
 from offline_rl._runs.estimates import Estimate, Interval, Logger, Reweighted, Simulated
-from offline_rl.policies.policy import PolicyModule
 
 MOST_ESCAPED = 0.05
 # Beyond its interval, an estimator may miss the logging policy's return by this share of the returns' size.

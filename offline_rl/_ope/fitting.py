@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from offline_rl._training.optimisers import lean_step
+from offline_rl._train.optimisers import lean_step
 
 
 def descent(module: nn.Module, rate: float, steps: int) -> Callable[[Tensor, int], None]:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from offline_rl._config.messages import progress
+from offline_rl._core.console import progress
 from offline_rl._ope.fitting import descent
 from offline_rl._ope.log import ROWS_AT_ONCE, Log
-from offline_rl._training.monitor import evenly
+from offline_rl._policy.policy import PolicyModule
+from offline_rl._train.monitor import evenly
 from offline_rl.nets import Architecture, Network
-from offline_rl.policies.policy import PolicyModule
 
 MEMBERS = 5
 STUDENT_T = 2.776  # The 97.5% point, with MEMBERS - 1 degrees of freedom.

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offline_rl._batch import Rows
-from offline_rl._data.environment import STEP_LIMIT_IF_NONE, step_limit
-from offline_rl._data.store import PROPENSITY, Store
-from offline_rl._random import Stream
+from offline_rl._core.batch import Rows
+from offline_rl._core.random import Stream
+from offline_rl._envs.make import STEP_LIMIT_IF_NONE, step_limit
+from offline_rl._policy.policy import PolicyModule
 from offline_rl._replay.columns import Columns
 from offline_rl._replay.holdout import held_out_mask, rows_of
 from offline_rl._replay.returns import extreme_rewards, returns_to_go, value_limits
 from offline_rl._replay.transitions import MOST_VALUES_AHEAD, BatchOptions, Transitions
 from offline_rl._replay.units import Scalers
-from offline_rl.policies.policy import PolicyModule
+from offline_rl._store.store import PROPENSITY, Store
 
 ROWS_AT_ONCE = 1024
 # A log with longer episodes than the first, and no known step limit, is judged in stretches of the second.

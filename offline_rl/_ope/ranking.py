@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import note
+from offline_rl._core.console import note
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._runs.estimates import conclusion, rank_of, ranked_by, save_estimate
-from offline_rl._runs.folder import Run
-from offline_rl._training.requirements import store_of
+from offline_rl._runs.run import Run
+from offline_rl._train.requirements import store_of
 
 
 def rank(
@@ -52,8 +52,8 @@ def _ranking(
 
     from offline_rl._ope.estimating import Estimator
     from offline_rl._ope.log import Log
-    from offline_rl._training.building import saved_policy
-    from offline_rl._training.hardware import choose_device, choose_threads, tuned
+    from offline_rl._train.building import saved_policy
+    from offline_rl._train.device import choose_device, choose_threads, tuned
 
     policies = {(run, step): policy for run, path in files for policy, step in [saved_policy(run, path)]}
     if aimed := [run for (run, _), policy in policies.items() if policy.actor.takes_goal]:

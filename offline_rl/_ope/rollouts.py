@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from offline_rl._config.messages import progress
+from offline_rl._core.console import progress
+from offline_rl._core.random import Random, Stream
 from offline_rl._ope.behaviour import Behaviour
 from offline_rl._ope.dynamics import MEMBERS, Dynamics, Prediction
 from offline_rl._ope.log import Log
-from offline_rl._random import Random, Stream
-from offline_rl._training.monitor import evenly
-from offline_rl.policies.policy import PolicyModule
+from offline_rl._policy.policy import PolicyModule
+from offline_rl._train.monitor import evenly
 
 STEPS_A_POLICY, FEWEST_ROLLOUTS, MOST_ROLLOUTS = 40_000, 100, 2000
 MOST_REPEATS = 10

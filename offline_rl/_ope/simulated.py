@@ -10,9 +10,9 @@ from offline_rl._ope.behaviour import Behaviour
 from offline_rl._ope.dynamics import MEMBERS, MOST_CHECKED_ROWS, Dynamics, fitted_dynamics
 from offline_rl._ope.log import Log
 from offline_rl._ope.rollouts import Simulator, Traces
+from offline_rl._policy.policy import PolicyModule
 from offline_rl._runs.estimates import Interval, Simulated
-from offline_rl._training.monitor import evenly
-from offline_rl.policies.policy import PolicyModule
+from offline_rl._train.monitor import evenly
 
 STANDARD_ERRORS = 2
 TAIL_SHARE = 0.1

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from offline_rl._ope.log import Log
-from offline_rl._training.monitor import evenly
+from offline_rl._train.monitor import evenly
 
 MOST_ROWS = 500_000
 # A number that takes no more values than this is a mode or a flag. A bell curve could never make it switch.

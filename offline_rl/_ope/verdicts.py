@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from offline_rl._config.messages import amount
+from offline_rl._core.console import amount
 from offline_rl._runs.estimates import BETTER, CANNOT_TELL, WORSE, Interval, Logger, Reweighted, Simulated
 
 FEWEST_EPISODES = 10

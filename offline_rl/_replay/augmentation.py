@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from offline_rl._config.spaces import SpaceField
-from offline_rl.policies.scalers import image_layout
+from offline_rl._policy.scalers import image_layout
+from offline_rl._schema.spaces import SpaceField
 
 
 def shifted(images: Tensor, field: SpaceField, moves: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torchrl.data import ImmutableDatasetWriter, RandomSampler, TensorDictReplayBuffer, TensorStorage
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._data.store import CHAIN_STOPS, Store, column_names
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._store.store import CHAIN_STOPS, Store, column_names
 
 
 class _FrameStorage(TensorStorage):

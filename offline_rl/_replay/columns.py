@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offline_rl._config.spaces import numeric
-from offline_rl._data.store import CHAIN_STOPS, STEPS, Store, column_names, following_columns
+from offline_rl._schema.spaces import numeric
+from offline_rl._store.store import CHAIN_STOPS, STEPS, Store, column_names, following_columns
 
 SMALL_BYTES = 2**29
 

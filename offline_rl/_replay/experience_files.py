@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from offline_rl._tensor_files import DamagedFile, load_tensors, save_tensors
+from offline_rl._core.tensor_files import DamagedFile, load_tensors, save_tensors
 
 FORMAT_VERSION = 1
 

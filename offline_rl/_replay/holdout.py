@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from offline_rl._data.store import Store
+from offline_rl._store.store import Store
 
 
 def held_out_mask(store: Store, count: int, among: np.ndarray | None = None) -> np.ndarray:

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offline_rl._batch import BatchSpec, Rows, concatenated
-from offline_rl._config.settings import CriticSettings
-from offline_rl._random import Random
+from offline_rl._core.batch import BatchSpec, Rows, concatenated
+from offline_rl._core.random import Random
+from offline_rl._core.tensor_files import with_prefix
 from offline_rl._replay.priorities import EXPONENTS, Priorities
 from offline_rl._replay.transitions import Transitions
-from offline_rl._tensor_files import with_prefix
+from offline_rl._settings.schema import CriticSettings
 
 SCORING_ROWS = 256
 

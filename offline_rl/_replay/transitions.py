@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offline_rl._batch import BatchSpec, Goals, Rows
-from offline_rl._config.manifest import Manifest
-from offline_rl._config.settings import Settings
-from offline_rl._random import Random
+from offline_rl._core.batch import BatchSpec, Goals, Rows
+from offline_rl._core.random import Random
 from offline_rl._replay.augmentation import shifted
 from offline_rl._replay.columns import Columns
 from offline_rl._replay.returns import extreme_rewards, returns_to_go, value_limits
 from offline_rl._replay.units import Scalers, reward_scale_of
+from offline_rl._schema.manifest import Manifest
+from offline_rl._settings.schema import Settings
 
 # Up to this many numbers, a column is scaled once instead of in every batch.
 MOST_PREPARED_VALUES = 2**24

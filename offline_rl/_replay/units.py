@@ -8,13 +8,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from offline_rl._config.actions import choices_of
-from offline_rl._config.manifest import Manifest, Spread
-from offline_rl._config.settings import Settings
-from offline_rl._config.spaces import numeric
+from offline_rl._policy.scalers import ActionScaler, ObservationScaler, spaces_of
 from offline_rl._replay.columns import Columns
+from offline_rl._schema.manifest import Manifest, Spread
+from offline_rl._schema.spaces import choices_of, numeric
+from offline_rl._settings.schema import Settings
 from offline_rl.nets.spaces import Spaces
-from offline_rl.policies.scalers import ActionScaler, ObservationScaler, spaces_of
 
 STD_FLOOR = 1e-3
 BLOCK_VALUES = 2**21

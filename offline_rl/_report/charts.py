@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from offline_rl._config.messages import printable
+from offline_rl._core.console import printable
 from offline_rl._report.methods import Method
 from offline_rl._report.scales import Scale
 from offline_rl._report.study import Cell

@@ -5,7 +5,7 @@ import textwrap
 import unicodedata
 from collections.abc import Sequence
 
-from offline_rl._config.messages import printable, warn
+from offline_rl._core.console import printable, warn
 from offline_rl._report.blocks import Table, Value
 
 HEADER_WIDTH = 12

@@ -12,8 +12,8 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from offline_rl._config.settings import as_text
 from offline_rl._report.result import Result
+from offline_rl._settings.schema import as_text
 
 MOST_LABEL_KEYS = 3
 

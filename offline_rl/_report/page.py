@@ -7,7 +7,7 @@ from html import escape
 
 from matplotlib.figure import Figure
 
-from offline_rl._config.messages import printable
+from offline_rl._core.console import printable
 from offline_rl._report.blocks import Block, Chart, Heading, SideBySide, Table, Text, Value
 from offline_rl._report.charts import WIDTH, saved
 

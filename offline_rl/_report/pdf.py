@@ -16,7 +16,7 @@ from reportlab.lib.styles import ParagraphStyle
 from reportlab.pdfbase import pdfmetrics
 from reportlab.pdfbase.ttfonts import TTFont
 
-from offline_rl._config.messages import printable
+from offline_rl._core.console import printable
 from offline_rl._report.blocks import Block, Chart, Heading, SideBySide, Table, Text, Value
 from offline_rl._report.charts import WIDTH as FIGURE_WIDTH
 from offline_rl._report.charts import saved

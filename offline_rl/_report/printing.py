@@ -1,6 +1,6 @@
 """Numbers as a report prints them. None but zero itself is printed as zero."""
 
-from offline_rl._config.messages import amount
+from offline_rl._core.console import amount
 from offline_rl._report.statistics import Estimate
 
 NOTHING = "n/a"

@@ -5,12 +5,12 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from offline_rl._config.settings import OPERATIONAL, as_text
 from offline_rl._report.blocks import Block, Heading, Table, Text
 from offline_rl._report.methods import Method, differing
 from offline_rl._report.printing import NOTHING, number
 from offline_rl._report.study import Study, Task
-from offline_rl._runs.folder import CODE_NAME, Parent, Run
+from offline_rl._runs.run import CODE_NAME, Parent, Run
+from offline_rl._settings.schema import OPERATIONAL, as_text
 
 
 def tuned_settings(study: Study) -> Iterator[Block]:

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import warn
-from offline_rl._config.paths import bundled
-from offline_rl._data import d4rl
+from offline_rl._core.console import warn
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.paths import bundled
 from offline_rl._report.blocks import Table, Value
 from offline_rl._report.printing import NOTHING, as_precise_as, number, rounded, some
 from offline_rl._report.scales import Scale
 from offline_rl._report.small_tables import read_table
 from offline_rl._report.study import Study, Task
+from offline_rl._sources import d4rl
 
 SHORTEST_FINGERPRINT = 8
 

@@ -5,8 +5,8 @@ import functools
 import math
 from typing import Literal
 
-from offline_rl._runs.folder import Run
 from offline_rl._runs.methods import read_method
+from offline_rl._runs.run import Run
 
 Choice = Literal["final", "best"]
 RETURN = "eval/return"

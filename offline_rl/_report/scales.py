@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from offline_rl._config.errors import OfflineRLError, did_you_mean
-from offline_rl._config.messages import warn
+from offline_rl._core.console import warn
+from offline_rl._core.errors import OfflineRLError, did_you_mean
 from offline_rl._report.printing import some
 from offline_rl._report.small_tables import read_table
 from offline_rl._report.study import Study, Task

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from offline_rl._config.errors import OfflineRLError, did_you_mean, first_line
-from offline_rl._config.files import read_text
-from offline_rl._config.messages import warn
-from offline_rl._config.yaml_files import normal_key
-from offline_rl._data.episodes import BadData
-from offline_rl._data.tables.numbers import decimal_mark, looks_like_number, parse_number
+from offline_rl._core.console import warn
+from offline_rl._core.errors import OfflineRLError, did_you_mean, first_line
+from offline_rl._core.files import read_text
+from offline_rl._core.yaml_files import normal_key
+from offline_rl._importer.numbers import decimal_mark, looks_like_number, parse_number
+from offline_rl._store.source import BadData
 
 MAX_BYTES = 2**20
 Rows = dict[int, list[str]]

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.manifest import Manifest
-from offline_rl._config.messages import warn
+from offline_rl._core.console import warn
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._report.methods import Method, differing, methods_of
 from offline_rl._report.printing import some
 from offline_rl._report.result import RETURN, Choice, Result
 from offline_rl._runs.collapse import collapse_of
 from offline_rl._runs.discovery import find_runs
+from offline_rl._schema.manifest import Manifest
 
 
 @dataclasses.dataclass(eq=False)

@@ -5,7 +5,7 @@ import io
 import re
 from typing import Any
 
-from offline_rl._config.messages import printable
+from offline_rl._core.console import printable
 from offline_rl._report import latex
 from offline_rl._report.blocks import Table, Value
 from offline_rl._report.findings import Findings

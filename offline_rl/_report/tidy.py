@@ -7,12 +7,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.settings import as_text
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._report.result import SUCCESS_RATE, Result
 from offline_rl._report.scales import Scale, scales_of
 from offline_rl._report.study import Study, Task
 from offline_rl._report.table_formats import not_a_formula
+from offline_rl._settings.schema import as_text
 
 
 def read_results(paths: Sequence[Path], curves: bool) -> pa.Table:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.files import write_all
-from offline_rl._config.messages import warn
+from offline_rl._core.console import warn
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.files import write_all
 from offline_rl._report.findings import Findings, Options
 from offline_rl._report.latex import warn_of_code_points
 from offline_rl._report.table_formats import TABLE_FORMATS

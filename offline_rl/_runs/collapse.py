@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import amount
-from offline_rl._runs.folder import Run
+from offline_rl._core.console import amount
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._runs.rows import Row
+from offline_rl._runs.run import Run
 
 # Before this many updates, a poor return is a policy that has not learned yet.
 FEWEST_UPDATES = 2000

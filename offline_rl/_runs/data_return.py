@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.manifest import Manifest, Record
-from offline_rl._config.messages import amount
+from offline_rl._core.console import amount
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._schema.manifest import Manifest, Record
 
 if TYPE_CHECKING:
-    from offline_rl._data.store import Store
+    from offline_rl._store.store import Store
 
 
 class DataReturn(Record):
@@ -29,7 +29,7 @@ class DataReturn(Record):
 def measure(store: "Store") -> DataReturn | None:
     import numpy as np
 
-    from offline_rl._data.environment import step_limit
+    from offline_rl._envs.make import step_limit
 
     dataset = store.manifest
     if not dataset.has_rewards:
@@ -52,8 +52,8 @@ def recovered(dataset: Manifest) -> DataReturn | None:
     """For a run that did not record it: from the store, or from the totals where those are surely comparable."""
     if not (dataset.episodes and dataset.has_rewards):
         return None
-    from offline_rl._data.environment import step_limit
-    from offline_rl._data.store import Store, store_path
+    from offline_rl._envs.make import step_limit
+    from offline_rl._store.store import Store, store_path
 
     try:
         if (store := Store.open(store_path(dataset.dataset_id))).manifest.fingerprint == dataset.fingerprint:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import warn
-from offline_rl._runs.folder import Run, is_run
+from offline_rl._core.console import warn
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._runs.run import Run, is_run
 
 MAX_DEPTH = 6
 

@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import Literal
 
-from offline_rl._config.errors import too_new
-from offline_rl._config.files import write_json
-from offline_rl._config.manifest import Record
-from offline_rl._config.messages import warn
-from offline_rl._runs.folder import Run
+from offline_rl._core.console import warn
+from offline_rl._core.errors import too_new
+from offline_rl._core.files import write_json
+from offline_rl._runs.run import Run
+from offline_rl._schema.manifest import Record
 
 FORMAT_VERSION = 2
 FILE_NAME = "estimates.json"

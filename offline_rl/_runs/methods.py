@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from offline_rl._config.files import write_json
-from offline_rl._config.manifest import Record
-from offline_rl._runs.folder import Run
-from offline_rl._runs.records import read_record
+from offline_rl._core.files import write_json
+from offline_rl._runs.run import Run
+from offline_rl._schema.manifest import Record
+from offline_rl._schema.records import read_record
 
 FORMAT_VERSION = 1
 FILE_NAME = "method.json"

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from offline_rl._config.actions import is_discrete
-from offline_rl._config.registry import BUILT_IN, SETTINGS
-from offline_rl._config.settings import OPERATIONAL
-from offline_rl._config.values import validated
+from offline_rl._core.values import validated
+from offline_rl._schema.spaces import is_discrete
+from offline_rl._settings.registry import BUILT_IN, SETTINGS
+from offline_rl._settings.schema import OPERATIONAL
 
 if TYPE_CHECKING:
-    from offline_rl._runs.folder import Run
+    from offline_rl._runs.run import Run
 
 _NOT_OF_THE_METHOD = {
     *OPERATIONAL,

@@ -5,10 +5,10 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from offline_rl._config.files import write_json
-from offline_rl._config.manifest import Record
-from offline_rl._runs.folder import Run
-from offline_rl._runs.records import read_record
+from offline_rl._core.files import write_json
+from offline_rl._runs.run import Run
+from offline_rl._schema.manifest import Record
+from offline_rl._schema.records import read_record
 
 FORMAT_VERSION = 1
 MOST_BYTES = 2**26

@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.files import write_atomically, write_json
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.files import write_atomically, write_json
 
 Row = dict[str, Any]
 

@@ -9,11 +9,11 @@ from typing import Any
 import safetensors
 import yaml
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.files import read_text
-from offline_rl._config.settings import OPERATIONAL, RecordedSettings, Settings, as_text
-from offline_rl._config.values import validated
-from offline_rl._config.yaml_files import MAX_BYTES, read_yaml
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.files import read_text
+from offline_rl._core.values import validated
+from offline_rl._core.yaml_files import MAX_BYTES, read_yaml
+from offline_rl._settings.schema import OPERATIONAL, RecordedSettings, Settings, as_text
 
 
 def decisive(settings: Settings) -> dict[str, Any]:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from offline_rl._config.errors import OfflineRLError, first_line
-from offline_rl._config.messages import note, warn
-from offline_rl._runs.folder import Run
-from offline_rl._runs.wandb_mirror import Mirror, end_service, obstacle, overruled_variables
+from offline_rl._core.console import note, warn
+from offline_rl._core.errors import OfflineRLError, first_line
+from offline_rl._runs.run import Run
+from offline_rl._runs.wandb_logger import Mirror, end_service, obstacle, overruled_variables
 
 START_SECONDS = 90
 UPLOAD_SECONDS = 120

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.files import write_json
-from offline_rl._config.manifest import Record
-from offline_rl._runs.folder import is_unused
-from offline_rl._runs.records import read_record
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.files import write_json
+from offline_rl._runs.run import is_unused
+from offline_rl._schema.manifest import Record
+from offline_rl._schema.records import read_record
 
 FORMAT_VERSION = 1
 FILE_NAME = "tune.json"

@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 from typing import Any, Protocol
 
-from offline_rl._runs.folder import Run
+from offline_rl._runs.run import Run
 
 # The first reset seed of each stage. Confirmation shares no episode with the search, or with a plain run.
 SEARCH_SEED, CONFIRMATION_SEED = 3_000_000, 4_000_000

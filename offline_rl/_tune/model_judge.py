@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.settings import Settings
-from offline_rl._data.store import Store
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._ope.estimating import Estimator
 from offline_rl._ope.log import Log
 from offline_rl._ope.simulated import ModelEstimator
 from offline_rl._ope.states import why_no_model
 from offline_rl._replay.holdout import held_out_mask
 from offline_rl._runs.estimates import save_estimate
-from offline_rl._runs.folder import Run
-from offline_rl._training.building import saved_policy
-from offline_rl._training.hardware import choose_device, choose_threads, tuned
-from offline_rl._training.requirements import held_out_episodes
+from offline_rl._runs.run import Run
+from offline_rl._settings.schema import Settings
+from offline_rl._store.store import Store
+from offline_rl._train.building import saved_policy
+from offline_rl._train.device import choose_device, choose_threads, tuned
+from offline_rl._train.requirements import held_out_episodes
 
 VERDICT_SHARE = 1 / 3
 FEWEST_EPISODES = 6

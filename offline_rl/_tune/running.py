@@ -5,14 +5,14 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import note
+from offline_rl._core.console import note
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._launch import sweep
 from offline_rl._launch.grid import Point
 from offline_rl._launch.planning import plan, runs_in
 from offline_rl._launch.profile import Profile
 from offline_rl._launch.states import states_of
-from offline_rl._runs.folder import DIVERGED, Run
+from offline_rl._runs.run import DIVERGED, Run
 
 FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS = 2, 30
 

@@ -10,13 +10,13 @@ import optuna
 from optuna.distributions import CategoricalDistribution
 from optuna.trial import TrialState
 
-from offline_rl._config.messages import amount, note
-from offline_rl._config.registry import entry_of
-from offline_rl._config.resolve import resolve
-from offline_rl._config.settings import Settings, as_text
+from offline_rl._core.console import amount, note
 from offline_rl._launch.grid import Point, identity, run_name
-from offline_rl._runs.folder import Run
 from offline_rl._runs.methods import NamedMethod
+from offline_rl._runs.run import Run
+from offline_rl._settings.registry import entry_of
+from offline_rl._settings.resolve import resolve
+from offline_rl._settings.schema import Settings, as_text
 from offline_rl._tune.journal import Journal, Trial
 from offline_rl._tune.judges import Judge
 from offline_rl._tune.running import Runner

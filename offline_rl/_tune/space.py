@@ -10,14 +10,14 @@ import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from offline_rl._auto.preset import Resolved, resolve_on_data
-from offline_rl._config.actions import is_discrete
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.messages import warn
-from offline_rl._config.registry import Entry
-from offline_rl._config.resolve import AUTO, resolve
-from offline_rl._config.settings import Settings
-from offline_rl._data.fetch import fetch
+from offline_rl._core.console import warn
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._launch.grid import applies, choices_of
+from offline_rl._schema.spaces import is_discrete
+from offline_rl._settings.registry import Entry
+from offline_rl._settings.resolve import AUTO, resolve
+from offline_rl._settings.schema import Settings
+from offline_rl._sources.fetch import fetch
 
 Parameters = dict[str, Any]
 """A trial's values, as `ALGORITHM.key`, and its `algorithm`."""

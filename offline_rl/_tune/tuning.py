@@ -10,21 +10,21 @@ import yaml
 from filelock import Timeout
 
 from offline_rl._auto.preset import Resolved, resolve_on_data
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.files import file_lock, write_atomically
-from offline_rl._config.manifest import Manifest
-from offline_rl._config.messages import amount, note
-from offline_rl._config.registry import entry_of, find_algorithm
-from offline_rl._config.resolve import AUTO
-from offline_rl._config.settings import OPERATIONAL
-from offline_rl._data.environment import why_no_environment
-from offline_rl._data.fetch import fetch
+from offline_rl._core.console import amount, note
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.files import file_lock, write_atomically
+from offline_rl._envs.make import why_no_environment
 from offline_rl._launch.grid import warn_of_absent_algorithms
 from offline_rl._runs.discovery import find_runs
 from offline_rl._runs.estimates import BETTER
-from offline_rl._runs.folder import short_name
+from offline_rl._runs.run import short_name
 from offline_rl._runs.saved_settings import decisive
-from offline_rl._training.requirements import require_trainable
+from offline_rl._schema.manifest import Manifest
+from offline_rl._settings.registry import entry_of, find_algorithm
+from offline_rl._settings.resolve import AUTO
+from offline_rl._settings.schema import OPERATIONAL
+from offline_rl._sources.fetch import fetch
+from offline_rl._train.requirements import require_trainable
 from offline_rl._tune.journal import LOCK_NAME, open_journal, require_usable
 from offline_rl._tune.judges import EnvironmentJudge, Judge, mean_score
 from offline_rl._tune.model_judge import ModelJudge

@@ -1,7 +1,8 @@
 """What an algorithm of your own is built from, and the built-in ones. `docs/extending.md` is the guide."""
 
-from offline_rl._batch import BatchSpec, Goals
-from offline_rl._config.settings import (
+from offline_rl._core.batch import BatchSpec, Goals
+from offline_rl._core.random import Random
+from offline_rl._settings.schema import (
     ActorSettings,
     CriticSettings,
     DatasetOrEnvSettings,
@@ -10,7 +11,6 @@ from offline_rl._config.settings import (
     ScratchSettings,
     Settings,
 )
-from offline_rl._random import Random
 from offline_rl.algorithms.base import Algorithm, CriticAlgorithm, DataSummary
 from offline_rl.algorithms.bc import BC, BCSettings
 from offline_rl.algorithms.cql import CQL, CQLSettings

@@ -10,10 +10,10 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from offline_rl._batch import Batch, BatchSpec
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.settings import CriticSettings, Settings
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch, BatchSpec
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.random import Random
+from offline_rl._settings.schema import CriticSettings, Settings
 from offline_rl.nets import Actor, Architecture, Critics, DiscreteCritics, Spaces
 
 Metrics = dict[str, Tensor]

@@ -4,9 +4,9 @@ import dataclasses
 
 from torch.nn.functional import mse_loss, nll_loss
 
-from offline_rl._batch import Batch, BatchSpec
-from offline_rl._config.settings import ActorSettings, OfflineSettings
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch, BatchSpec
+from offline_rl._core.random import Random
+from offline_rl._settings.schema import ActorSettings, OfflineSettings
 from offline_rl.algorithms.base import Algorithm, Losses, Metrics, action_errors
 from offline_rl.algorithms.chunks import ChunkSettings, check_chunks, chunk_error, chunk_spaces, chunked
 from offline_rl.nets import CategoricalActor, DeterministicActor, Spaces

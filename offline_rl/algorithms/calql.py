@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from offline_rl._batch import Batch, BatchSpec
+from offline_rl._core.batch import Batch, BatchSpec
 from offline_rl.algorithms.cql import CQL
 
 

@@ -7,11 +7,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from offline_rl._batch import Batch
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.settings import Settings
-from offline_rl._config.values import Whole
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.random import Random
+from offline_rl._core.values import Whole
+from offline_rl._settings.schema import Settings
 from offline_rl.nets import Actor, Spaces
 from offline_rl.nets.actors import State
 

@@ -11,10 +11,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from offline_rl._batch import Batch
-from offline_rl._config.settings import Auto, CriticSettings, OfflineSettings
-from offline_rl._config.values import AnyCase, Count, NonNegative, Nullable, Positive, Whole
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch
+from offline_rl._core.random import Random
+from offline_rl._core.values import AnyCase, Count, NonNegative, Nullable, Positive, Whole
+from offline_rl._settings.schema import Auto, CriticSettings, OfflineSettings
 from offline_rl.algorithms.base import CriticAlgorithm, Losses, Metrics, action_errors, backup
 from offline_rl.algorithms.discrete_cql import DiscreteCQL
 from offline_rl.algorithms.entropy import EntropySettings, soft_actor_losses

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from offline_rl._batch import Batch
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.random import Random
 from offline_rl.algorithms.base import Losses
 from offline_rl.algorithms.dqn import DQN
 from offline_rl.nets import Spaces

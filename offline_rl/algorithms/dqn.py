@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
-from offline_rl._batch import Batch
-from offline_rl._config.settings import CriticSettings, ScratchSettings
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch
+from offline_rl._core.random import Random
+from offline_rl._settings.schema import CriticSettings, ScratchSettings
 from offline_rl.algorithms.base import CriticAlgorithm, Losses
 from offline_rl.nets import DiscreteCritics, Spaces
 

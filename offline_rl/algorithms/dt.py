@@ -6,11 +6,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from offline_rl._batch import Batch, BatchSpec
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.settings import Auto, Layers, OfflineSettings
-from offline_rl._config.values import AnyCase, Count, NonNegative, Positive, Whole
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch, BatchSpec
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.random import Random
+from offline_rl._core.values import AnyCase, Count, NonNegative, Positive, Whole
+from offline_rl._settings.schema import Auto, Layers, OfflineSettings
 from offline_rl.algorithms.base import Algorithm, DataSummary, Losses, Metrics, action_errors, warmup
 from offline_rl.nets import Actor, Architecture, Network, Spaces
 from offline_rl.nets.actors import State, chosen

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from offline_rl._config.settings import ActorSettings
-from offline_rl._config.values import Positive
+from offline_rl._core.values import Positive
+from offline_rl._settings.schema import ActorSettings
 from offline_rl.algorithms.base import Losses
 
 

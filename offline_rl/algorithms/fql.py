@@ -6,10 +6,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from offline_rl._batch import Batch, BatchSpec
-from offline_rl._config.settings import ActorSettings, CriticSettings, OfflineSettings
-from offline_rl._config.values import AnyCase, NonNegative, Whole
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch, BatchSpec
+from offline_rl._core.random import Random
+from offline_rl._core.values import AnyCase, NonNegative, Whole
+from offline_rl._settings.schema import ActorSettings, CriticSettings, OfflineSettings
 from offline_rl.algorithms.base import CriticAlgorithm, Losses
 from offline_rl.algorithms.chunks import ChunkSettings, check_chunks, chunk_error, chunk_spaces, chunked
 from offline_rl.nets import Actor, Architecture, Critics, Network, Spaces, frozen

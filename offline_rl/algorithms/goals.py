@@ -7,11 +7,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from offline_rl._batch import Batch, BatchSpec, Goals
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.settings import ActorSettings, Layers, OfflineSettings
-from offline_rl._config.values import Fraction, NonNegative, Positive, Whole
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch, BatchSpec, Goals
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.random import Random
+from offline_rl._core.values import Fraction, NonNegative, Positive, Whole
+from offline_rl._settings.schema import ActorSettings, Layers, OfflineSettings
 from offline_rl.algorithms.base import DataSummary, Losses, Metrics, TargetAlgorithm, action_errors
 from offline_rl.algorithms.iql import expectile_loss
 from offline_rl.nets import Network, Spaces, critics_for, frozen

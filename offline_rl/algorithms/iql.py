@@ -6,10 +6,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from offline_rl._batch import Batch
-from offline_rl._config.settings import ActorSettings, CriticSettings, OfflineSettings
-from offline_rl._config.values import NonNegative, Positive
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch
+from offline_rl._core.random import Random
+from offline_rl._core.values import NonNegative, Positive
+from offline_rl._settings.schema import ActorSettings, CriticSettings, OfflineSettings
 from offline_rl.algorithms.base import CriticAlgorithm, Losses
 from offline_rl.nets import CategoricalActor, GaussianActor, Network, Spaces, critics_for
 

@@ -4,9 +4,9 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from offline_rl._batch import Batch, BatchSpec
-from offline_rl._config.values import NonNegative
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch, BatchSpec
+from offline_rl._core.random import Random
+from offline_rl._core.values import NonNegative
 from offline_rl.algorithms.base import CriticAlgorithm, Losses
 from offline_rl.algorithms.td3bc import TD3Settings, scaled_mean, smoothed
 from offline_rl.nets import Critics, DeterministicActor, Spaces, frozen

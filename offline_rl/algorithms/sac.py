@@ -6,9 +6,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from offline_rl._batch import Batch
-from offline_rl._config.settings import CriticSettings, ScratchSettings
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch
+from offline_rl._core.random import Random
+from offline_rl._settings.schema import CriticSettings, ScratchSettings
 from offline_rl.algorithms.base import CriticAlgorithm, Losses
 from offline_rl.algorithms.entropy import EntropySettings, soft_actor_losses
 from offline_rl.nets import Critics, Spaces, SquashedGaussianActor

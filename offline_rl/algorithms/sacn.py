@@ -5,10 +5,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from offline_rl._batch import Batch
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._config.settings import CriticSettings, OfflineSettings
-from offline_rl._config.values import NonNegative
+from offline_rl._core.batch import Batch
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.values import NonNegative
+from offline_rl._settings.schema import CriticSettings, OfflineSettings
 from offline_rl.algorithms.base import Losses
 from offline_rl.algorithms.entropy import EntropySettings
 from offline_rl.algorithms.sac import SAC

@@ -5,10 +5,10 @@ from typing import ClassVar
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from offline_rl._batch import Batch
-from offline_rl._config.settings import ActorSettings, CriticSettings, OfflineSettings
-from offline_rl._config.values import NonNegative, PositiveCount
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch
+from offline_rl._core.random import Random
+from offline_rl._core.values import NonNegative, PositiveCount
+from offline_rl._settings.schema import ActorSettings, CriticSettings, OfflineSettings
 from offline_rl.algorithms.base import CriticAlgorithm, Losses
 from offline_rl.nets import Critics, DeterministicActor, Spaces, frozen
 

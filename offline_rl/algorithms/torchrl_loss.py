@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from offline_rl._batch import Batch, BatchSpec, as_tensordict
-from offline_rl._config.settings import Settings
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch, BatchSpec, as_tensordict
+from offline_rl._core.random import Random
+from offline_rl._settings.schema import Settings
 from offline_rl.algorithms.base import Algorithm, Losses
 from offline_rl.nets import Actor, Spaces
 

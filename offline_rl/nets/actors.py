@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from offline_rl._random import Random
+from offline_rl._core.random import Random
 from offline_rl.nets.gaussians import gaussian_log_density, squashed_log_density
 from offline_rl.nets.network import Architecture, Network
 from offline_rl.nets.spaces import Spaces

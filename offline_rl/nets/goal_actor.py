@@ -6,7 +6,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from offline_rl._random import Random
+from offline_rl._core.random import Random
 from offline_rl.nets.actors import GOAL, LAST_GAIN, Actor, State
 from offline_rl.nets.network import Architecture, Network
 from offline_rl.nets.spaces import Spaces

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import unfold
 
-from offline_rl._config.errors import OfflineRLError
+from offline_rl._core.errors import OfflineRLError
 from offline_rl.nets.critics import Critics, DiscreteCritics
 from offline_rl.nets.linear import EnsembleLinear
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offline_rl._config.errors import OfflineRLError
+from offline_rl._core.errors import OfflineRLError
 from offline_rl.nets.encoder import ImageEncoder
 from offline_rl.nets.mlp import MLP, Ensemble, Initialisation
 from offline_rl.nets.spaces import Spaces

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from offline_rl._random import Random
+from offline_rl._core.random import Random
 from offline_rl.nets.mlp import ACTIVATIONS
 
 WEIGHT_STD = 0.02

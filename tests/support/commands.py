@@ -10,8 +10,8 @@ import sys
 import time
 
 from offline_rl._cli import main
-from offline_rl._config.dataset_ids import EMBEDDED_ID
-from offline_rl._data.store import store_path
+from offline_rl._schema.dataset_ids import EMBEDDED_ID
+from offline_rl._store.store import store_path
 from tests.support.datasets import record_random
 from tests.support.forking import Forked
 

@@ -11,9 +11,9 @@ import numpy as np
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
-from offline_rl._data.environment import registered_spec
-from offline_rl._data.staging import create
-from offline_rl._training.collecting import random_recording
+from offline_rl._envs.make import registered_spec
+from offline_rl._inference.collect import random_recording
+from offline_rl._store.staging import create
 
 ID = "test/data-v0"
 

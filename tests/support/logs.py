@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from offline_rl._config import coding
-from offline_rl._data.store import Store, column_names, store_path
+from offline_rl._schema import codec as coding
+from offline_rl._store.store import Store, column_names, store_path
 
 NAME = "lab/log"
 LOGS = Path(__file__).parent.parent / "logs"

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from minari.data_collector import EpisodeBuffer
 
-from offline_rl._data.simulation.packages import named_by_dataset
+from offline_rl._envs.packages import named_by_dataset
 from tests.support.datasets import ID, edit_metadata, write_minari
 
 ROBOTICS = "gymnasium_robotics.envs"

@@ -7,12 +7,12 @@ from torch import nn
 from torchrl.modules import ValueOperator
 from torchrl.objectives import SoftUpdate
 
-from offline_rl._batch import as_tensordict
-from offline_rl._config.registry import BUILT_IN, SETTINGS, find_algorithm
-from offline_rl._config.resolve import resolve
-from offline_rl._random import Stream
-from offline_rl._training.building import build_algorithm, form_for
-from offline_rl._training.updater import Updater, add_part
+from offline_rl._core.batch import as_tensordict
+from offline_rl._core.random import Stream
+from offline_rl._settings.registry import BUILT_IN, SETTINGS, find_algorithm
+from offline_rl._settings.resolve import resolve
+from offline_rl._train.building import build_algorithm, form_for
+from offline_rl._train.updater import Updater, add_part
 from offline_rl.algorithms import CriticAlgorithm
 from offline_rl.nets import Spaces
 

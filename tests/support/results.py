@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pypdf
 
-from offline_rl._config.dataset_ids import EMBEDDED_ID
-from offline_rl._config.manifest import Reference, Spread
-from offline_rl._config.resolve import resolve
-from offline_rl._data.fetch import fetch
-from offline_rl._runs.folder import Run
 from offline_rl._runs.methods import NamedMethod, write_method
+from offline_rl._runs.run import Run
+from offline_rl._schema.dataset_ids import EMBEDDED_ID
+from offline_rl._schema.manifest import Reference, Spread
+from offline_rl._settings.resolve import resolve
+from offline_rl._sources.fetch import fetch
 from tests.conftest import require
 
 _numbers = itertools.count()

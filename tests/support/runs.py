@@ -7,11 +7,11 @@ from unittest import mock
 
 import torch
 
+from offline_rl._core.tensor_files import load_tensors
 from offline_rl._envs.evaluation import Evaluator
-from offline_rl._runs.folder import Run
-from offline_rl._tensor_files import load_tensors
-from offline_rl._training.learner import Learner, TrainingData
-from offline_rl._training.requirements import store_of
+from offline_rl._runs.run import Run
+from offline_rl._train.learner import Learner, TrainingData
+from offline_rl._train.requirements import store_of
 
 
 def outcome(path):

@@ -5,7 +5,7 @@ import torch
 from gymnasium import spaces
 
 import offline_rl
-from offline_rl.policies.files import card_of, read_policy, save_policy
+from offline_rl._policy.files import card_of, read_policy, save_policy
 from tests.support.datasets import ID, episode, write_minari
 from tests.support.oracle import tensors_of
 

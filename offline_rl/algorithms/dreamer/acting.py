@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from offline_rl._random import Random
+from offline_rl._core.random import Random
 from offline_rl.algorithms.dreamer.dynamics import Dynamics, features_of
 from offline_rl.algorithms.dreamer.layers import mlp
 from offline_rl.algorithms.dreamer.observations import Encoder

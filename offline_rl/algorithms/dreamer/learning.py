@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from offline_rl._batch import Batch, BatchSpec
-from offline_rl._random import Random, Stream
+from offline_rl._core.batch import Batch, BatchSpec
+from offline_rl._core.random import Random, Stream
 from offline_rl.algorithms.base import Losses, Metrics, TargetAlgorithm, require_one_kind_of_action, warmup
 from offline_rl.algorithms.dreamer.acting import DreamerActor
 from offline_rl.algorithms.dreamer.dynamics import features_of

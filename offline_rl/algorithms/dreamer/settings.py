@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from offline_rl._config.settings import Auto, DatasetOrEnvSettings, Layers, as_text
-from offline_rl._config.values import AnyCase, Count, Fraction, NonNegative, Positive, Whole, odd
+from offline_rl._core.values import AnyCase, Count, Fraction, NonNegative, Positive, Whole, odd
+from offline_rl._settings.schema import Auto, DatasetOrEnvSettings, Layers, as_text
 
 BLOCKS = 8
 Size = Annotated[int, Field(ge=1, le=1024), Whole]

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity
 
-from offline_rl._batch import Batch, BatchSpec
-from offline_rl._config.errors import OfflineRLError
-from offline_rl._random import Random
+from offline_rl._core.batch import Batch, BatchSpec
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.random import Random
+from offline_rl._policy.files import load_weights, weights_of
 from offline_rl.algorithms.base import Algorithm, Losses, backup, require_one_kind_of_action
 from offline_rl.algorithms.efficientzero.bodies import dense
 from offline_rl.algorithms.efficientzero.model import Model, squashed
 from offline_rl.algorithms.efficientzero.planning import SearchingActor, plan, slot_count
 from offline_rl.algorithms.efficientzero.settings import EfficientZeroSettings
 from offline_rl.nets import Spaces
-from offline_rl.policies.files import load_weights, weights_of
 
 
 class EfficientZero(Algorithm):

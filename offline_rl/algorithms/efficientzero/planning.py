@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offline_rl._random import Random
+from offline_rl._core.random import Random
 from offline_rl.algorithms.efficientzero.model import Model
 from offline_rl.algorithms.efficientzero.settings import EfficientZeroSettings
 from offline_rl.algorithms.efficientzero.tree import Trees

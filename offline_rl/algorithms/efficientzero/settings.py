@@ -4,8 +4,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
-from offline_rl._config.settings import Auto, DatasetOrEnvSettings
-from offline_rl._config.values import AnyCase, Fraction, NonNegative, Positive, PositiveCount, Whole, odd
+from offline_rl._core.values import AnyCase, Fraction, NonNegative, Positive, PositiveCount, Whole, odd
+from offline_rl._settings.schema import Auto, DatasetOrEnvSettings
 
 Steps = Annotated[int, Field(ge=1, le=100), Whole]
 Size = Annotated[int, Field(ge=0, le=2**14), Whole]

@@ -1,1 +1,0 @@
-"""Sources, checks and the store. The only layer that knows dataset formats."""

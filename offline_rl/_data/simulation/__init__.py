@@ -1,1 +1,0 @@
-"""The parts that `_data.environment` builds and checks an environment from."""

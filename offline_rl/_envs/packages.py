@@ -1,0 +1,176 @@
+"""Which code may run to build an environment, and importing it."""
+
+import contextlib
+import enum
+import importlib
+import importlib.metadata
+import importlib.util
+import io
+import os
+import sys
+import types
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from offline_rl._core.console import note
+from offline_rl._core.errors import OfflineRLError, did_you_mean, first_line
+
+ALLOW_VARIABLE = "OFFLINE_RL_ALLOW_CODE"
+
+# Packages that register environments when imported: our extra for each, and what pip calls it.
+SIMULATORS = {
+    "gymnasium_robotics": ("robotics", "gymnasium-robotics"),
+    "minigrid": ("minigrid", "minigrid"),
+    "ale_py": ("atari", "ale-py"),
+    "minatar": ("minatar", "minatar"),
+    "ogbench": ("ogbench", "ogbench"),
+}
+# Entry points under these modules run on a physics engine that is released apart from them.
+_ENGINES = {
+    "gymnasium.envs.mujoco": "mujoco",
+    "gymnasium_robotics": "mujoco",
+    "ogbench": "mujoco",
+    "gymnasium.envs.box2d": "box2d",
+}
+
+
+class NoEnvironment(OfflineRLError):
+    pass
+
+
+def package_of(entry_point: str) -> str:
+    return entry_point.partition(":")[0].partition(".")[0]
+
+
+def is_allowed(entry_point: str) -> bool:
+    return any(_is_under(entry_point, module) for module in allowed_modules())
+
+
+def named_by_user(name: str) -> EnvSpec:
+    """The registry's entry for `Env-v0`, or for `module:Env-v0` once that module is imported."""
+    module, _, key = name.rpartition(":")
+    if module:
+        import_or_explain(module)
+        if module not in SIMULATORS and not is_allowed(module):
+            # Naming a module allows it, for this command and for the jobs that it starts.
+            os.environ[ALLOW_VARIABLE] = ",".join([*allowed_modules(), module])
+            note(f"Set {ALLOW_VARIABLE}={module} for later commands that need {key}.")
+    failures = "" if module else _import_until_registered(key, [*_installed_simulators(), *allowed_modules()])
+    if key in gym.registry:
+        return gym.registry[key]
+    raise NoEnvironment(
+        failures
+        or f"{key} is not a registered Gymnasium environment.{did_you_mean(key, gym.registry)} Install its simulator, "
+        f"or name the module that registers it, as in my_module:{key}."
+    )
+
+
+def named_by_dataset(name: str, entry_point: str) -> EnvSpec:
+    """What runs is the registered entry point. The dataset's own runs only from a package that the user allows."""
+    module, _, key = name.rpartition(":")
+    package = module or package_of(entry_point)
+    if package in SIMULATORS and key not in gym.registry:
+        import_or_explain(package)
+    if module and is_allowed(module):
+        import_or_explain(module)
+    failures = _import_until_registered(key, allowed_modules())
+    if key in gym.registry and (not module or module in SIMULATORS or is_allowed(module)):
+        _repair_robotics()
+        return gym.registry[key]
+    if failures:
+        raise NoEnvironment(failures)
+    if entry_point and is_allowed(entry_point):
+        return EnvSpec(key, entry_point)
+    if package in SIMULATORS or package == "gymnasium" or is_allowed(package):
+        raise NoEnvironment(
+            f"{name} is not a registered Gymnasium environment in the installed {package}. Install the version of it "
+            "that recorded the data."
+        )
+    if not package:
+        raise NoEnvironment(
+            f"{name} is not a registered Gymnasium environment. Name the module that registers it in {ALLOW_VARIABLE}."
+        )
+    raise NoEnvironment(
+        f"{name} is not a registered Gymnasium environment, so its code ({entry_point or module}) is not run. "
+        f"If you trust it, set {ALLOW_VARIABLE}={package}."
+    )
+
+
+def import_or_explain(module: str) -> None:
+    try:
+        # Some simulators print notices, and stdout is for results alone.
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            imported = importlib.import_module(module)
+            if module == "minatar" and "MinAtar/Breakout-v1" not in gym.registry:
+                importlib.import_module("minatar.gym").register_envs()  # It counts on a hook that Gymnasium dropped.
+            if module == "ale_py":  # Its banner would be printed for every environment.
+                imported.ALEInterface.setLoggerMode(imported.LoggerMode.Error)
+    except (Exception, SystemExit) as error:
+        if not (isinstance(error, ModuleNotFoundError) and _is_under(module, error.name or "")):
+            raise NoEnvironment(
+                f"Importing {module} failed with {type(error).__name__}: {first_line(error)}. "
+                f"`python -c 'import {module}'` shows where."
+            ) from None
+        if module in SIMULATORS:
+            extra, distribution = SIMULATORS[module]
+            raise NoEnvironment(
+                f"The environment needs {distribution}: install the extra offline-rl[{extra}]."
+            ) from None
+        raise NoEnvironment(f"There is no module {module}. Install it, or add its folder to PYTHONPATH.") from None
+
+
+def versions_behind(spec: dict[str, Any]) -> dict[str, str]:
+    """The installed version of each package that the environment's behaviour depends on."""
+    entry_point = str(spec.get("entry_point") or spec.get("id"))
+    names = ["gymnasium", *(engine for module, engine in _ENGINES.items() if _is_under(entry_point, module))]
+    if (package := package_of(entry_point)) in SIMULATORS:
+        names.append(SIMULATORS[package][1])
+    elif package != "gymnasium":
+        names += importlib.metadata.packages_distributions().get(package, [])
+    versions = {}
+    for name in names:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def allowed_modules() -> list[str]:
+    return os.environ.get(ALLOW_VARIABLE, "").replace(",", " ").split()
+
+
+def _installed_simulators() -> list[str]:
+    return [package for package in SIMULATORS if importlib.util.find_spec(package)]
+
+
+def _is_under(entry_point: str, module: str) -> bool:
+    return f"{entry_point.partition(':')[0]}.".startswith(f"{module}.")
+
+
+def _import_until_registered(key: str, modules: list[str]) -> str:
+    """Returns why the imports that failed did, since one of those may be the one that registers it."""
+    failures = []
+    for module in modules:
+        if key not in gym.registry:
+            try:
+                import_or_explain(module)
+            except NoEnvironment as error:
+                failures.append(str(error))
+    return " ".join([f"{key} is not a registered Gymnasium environment.", *failures]) if failures else ""
+
+
+def _repair_robotics() -> None:
+    """Let gymnasium-robotics read joints on MuJoCo 4, which FrankaKitchen and Fetch need.
+
+    It looks for a NumPy integer in a tuple of MuJoCo's enums, which no longer compare equal to one.
+    """
+    if "gymnasium_robotics" not in sys.modules:
+        return
+    utilities: Any = importlib.import_module("gymnasium_robotics.utils.mujoco_utils")
+    joints = utilities.mujoco.mjtJoint
+    if np.int32(int(joints.mjJNT_HINGE)) not in (joints.mjJNT_HINGE,):
+        numbers = {name: int(member) for name, member in joints.__members__.items()}
+        repaired = {"mjtJoint": enum.IntEnum("mjtJoint", numbers)}
+        utilities.mujoco = types.SimpleNamespace(**vars(utilities.mujoco) | repaired)

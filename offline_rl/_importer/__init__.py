@@ -1,0 +1,1 @@
+"""From a user's log, with one row for each step, to a store."""

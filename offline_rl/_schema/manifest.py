@@ -1,0 +1,131 @@
+"""What a store records about itself. Runs keep a copy, so that they can be read without the store."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from offline_rl._schema.mazes import in_the_recorded_maze
+from offline_rl._schema.spaces import SpaceField
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())  # Pydantic 2.9 warns of `model_*` fields.
+
+
+class Reference(Record):
+    """The returns that a normalised score maps to 0 and 100."""
+
+    low: float
+    high: float
+    name: str
+
+    def score(self, episode_return: float) -> float:
+        return 100 * (episode_return - self.low) / (self.high - self.low)
+
+
+Code = str | int | float
+
+
+class LoggedColumn(Record):
+    """One column of a log, and how its values became stored ones. A field holds its columns side by side."""
+
+    name: str
+    field: int
+    """The position of its field among the observation's or the action's."""
+    shape: tuple[int, ...] = ()
+    """The shape of one row's value."""
+    codes: tuple[tuple[Code, ...], ...] = ()
+    """For each element, the log's own code for the stored 0, 1, 2 and so on. Empty if they are stored as logged."""
+    offsets: tuple[float, ...] = ()
+    """For each element, what was subtracted so that float32 keeps its digits. Empty if nothing was."""
+    missing: tuple[str, ...] = ()
+    """The words and numbers that stand for a missing value, besides an empty cell and NaN."""
+    resized: bool = False
+    """Whether its pictures were scaled to `shape`."""
+
+
+class Coding(Record):
+    """What an import did to a log's values. `_config/coding.py` applies it and undoes it."""
+
+    observations: tuple[LoggedColumn, ...]
+    actions: tuple[LoggedColumn, ...]
+    fill_forward: int = 0
+    """For how many steps in a row a missing observation takes its last value."""
+
+
+class Description(Record):
+    """What a source knows before its episodes are read."""
+
+    observations: tuple[SpaceField, ...]
+    actions: tuple[SpaceField, ...]
+    observation_space: str
+    """In Minari's JSON form, with the original types."""
+    action_space: str
+    environment: dict[str, Any] | None = None
+    """The Gymnasium spec of the environment that recorded the data."""
+    eval_environment: dict[str, Any] | None = None
+    reference: Reference | None = None
+    source: dict[str, Any] = {}
+    """Where the data came from: a `kind`, and for files their hashes."""
+    element_names: dict[str, list[str]] = {}
+    """For `observation` and `action`, the log's column behind each element, where there is one each."""
+    coding: Coding | None = None
+    """None if the stored values are the logged ones."""
+    has_rewards: bool = True
+    """Without them every stored reward is 0, and the data serves only for cloning."""
+    has_propensities: bool = False
+    """Whether `steps/propensity` holds the logging policy's probability, or density, of each logged action."""
+    notes: tuple[str, ...] = ()
+    """What was assumed or repaired in reading it."""
+
+    @property
+    def scoring_environment(self) -> dict[str, Any] | None:
+        return in_the_recorded_maze(self.eval_environment, self.environment) or self.environment
+
+    @property
+    def names_another_maze(self) -> bool:
+        """Whether the evaluation spec's walls differ from the data's, so that scoring uses the data's instead."""
+        return in_the_recorded_maze(self.eval_environment, self.environment) != self.eval_environment
+
+    @property
+    def needs_version_2(self) -> bool:
+        """Whether a release that knows only format version 1 would misread it."""
+        return bool(self.coding) or not self.has_rewards or any(field.is_action_mask for field in self.observations)
+
+    @property
+    def names_environment(self) -> bool:
+        return bool(self.scoring_environment)
+
+
+class Spread(Record):
+    mean: float
+    std: float
+    min: float
+    max: float
+
+    @classmethod
+    def of(cls, values: Any) -> "Spread":
+        return cls(mean=values.mean(), std=values.std(), min=values.min(), max=values.max())
+
+
+class Manifest(Description):
+    dataset_id: str
+    fingerprint: str
+    episodes: int
+    steps: int
+    """As logged. A step whose next observation is unknown counts here, and in the returns, but is no transition."""
+    transitions: int
+    reward_sum: float
+    returns: Spread
+    infos: tuple[tuple[str, ...], ...] = ()
+    faults: tuple[str, ...] = ()
+
+    @property
+    def mean_return(self) -> float | None:
+        """None for a run that starts without data."""
+        return self.returns.mean if self.episodes else None
+
+    def summary(self) -> dict[str, Any]:
+        facts = ("dataset_id", "episodes", "steps", "transitions", "reward_sum", "returns", "fingerprint", "source")
+        values = self.model_dump(mode="json")
+        return {key: values[key] for key in (*facts, "notes", "faults")}

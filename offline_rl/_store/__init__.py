@@ -1,0 +1,1 @@
+"""Memory-mapped stores: writing, validating, reading and removing them."""

@@ -1,0 +1,1 @@
+"""The trainer, with its updates, populations and checkpoints."""

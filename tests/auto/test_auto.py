@@ -1,0 +1,232 @@
+"""The preset auto, the settings that it relies on, and what a run says of its data and of itself."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+import offline_rl
+from offline_rl import algorithms
+from offline_rl._auto.preset import resolve_on_data
+from offline_rl._auto.survey import survey_of
+from offline_rl._replay.returns import extreme_rewards, value_limits
+from offline_rl._report.study import Study
+from offline_rl._runs.run import Run
+from offline_rl._schema.dataset_ids import EMBEDDED_ID
+from offline_rl._settings.registry import WITHOUT_AUTO
+from offline_rl._settings.resolve import resolve
+from offline_rl._sources.fetch import fetch
+from offline_rl._train import jobs, loop
+from offline_rl.algorithms.base import backup
+from tests.support import oracle
+from tests.support.commands import SMALL, TINY
+from tests.support.datasets import ID, episode, record_random, write_minari
+from tests.support.runs import learner_of
+from tests.support.sweeps import prepare
+
+RUN = Path("run")
+AUTO = ["--preset", "auto"]
+
+
+def write_log(name=ID, noise=0.1, spread=1.0, scale=1.0, steps=20, episodes=60, end="terminated", sparse=False):
+    """The action is half of the first observed number plus noise, or with `noise` None, uniform."""
+    rng, logs = np.random.default_rng(0), []
+    for _ in range(episodes):
+        seen = rng.uniform(-1, 1, (steps + 1, 2))
+        actions = (
+            rng.uniform(-1, 1, (steps, 1)) if noise is None else seen[:-1, :1] / 2 + rng.normal(0, noise, (steps, 1))
+        )
+        rewards = (
+            scale * (1 + spread * rng.uniform(-1, 1)) * (np.arange(steps) == steps - 1 if sparse else np.ones(steps))
+        )
+        logs.append(episode(steps, end=end, observations=seen, actions=actions.astype("f"), rewards=rewards))
+    write_minari(logs, name)
+    return name
+
+
+def chosen(cli, algorithm, dataset, *words):
+    return cli("settings", algorithm, *AUTO, f"dataset={dataset}", *words, "--json").json()
+
+
+def test_a_flow_gets_more_updates_and_its_own_weight(cli):
+    fql, iql = (chosen(cli, name, dataset) for dataset in [write_log()] for name in ("fql", "iql"))
+    assert (iql["steps"], fql["steps"], fql["distillation_weight"]) == (4000, 16_000, 0.03)
+
+
+def test_survey_measures_what_the_log_was_made_with():
+    survey = survey_of(fetch(write_log(episodes=200)))
+    assert survey.predictability == pytest.approx((1 / 12) / (1 / 12 + 0.01), abs=0.01)
+    assert survey.action_variety == pytest.approx(0.1 * 3**0.5, rel=0.05)
+    assert survey.return_spread == pytest.approx(3**-0.5, rel=0.1)
+    means = fetch(ID).array("episodes/return")[:, None] / 20
+    assert survey.value_size(0.5) == pytest.approx(np.sqrt(np.mean((means * 2 * (1 - 0.5 ** np.arange(1, 21))) ** 2)))
+
+
+@pytest.mark.parametrize(
+    ("log", "expected", "variety"),
+    [
+        ({}, {"n_step": 10, "inverse_temperature": 1, "discount": 0.99}, "enough for RL"),
+        ({"noise": None}, {"n_step": 1, "inverse_temperature": 2}, "enough for RL"),
+        ({"spread": 0.1}, {"n_step": 10, "inverse_temperature": 0.3}, "little. "),
+        ({"noise": 0}, {"inverse_temperature": 0.3}, "too little"),
+        ({"end": "truncated"}, {"discount": 0.95}, "enough"),
+        ({"sparse": True, "steps": 400, "episodes": 3}, {"discount": 0.995}, ""),
+        ({"scale": 0, "steps": 1, "episodes": 1}, {"reward_scale": 1}, "Every episode earns the same"),
+    ],
+    ids=["mixed", "random", "narrow", "deterministic", "short", "sparse", "one row"],
+)
+def test_choices_and_info_follow_the_data(cli, log, expected, variety):
+    assert expected.items() <= chosen(cli, "iql", write_log(**log)).items()
+    assert variety in cli("info", ID).ok().out.partition("Variety: ")[2]
+
+
+def test_choices_depend_neither_on_the_name_nor_on_the_rewards_unit(cli):
+    plain, scaled = (
+        chosen(cli, "cql", write_log(name, scale=n)) for name, n in (("lab/hopper-v0", 1), ("other/x-v0", 1000))
+    )
+    assert scaled.pop("reward_scale") == pytest.approx(plain.pop("reward_scale") / 1000)
+    assert scaled | {"dataset": None} == plain | {"dataset": None}
+
+
+@pytest.mark.parametrize(("name", "discrete"), [form for form in oracle.OFFLINE if form[0] not in WITHOUT_AUTO])
+def test_every_offline_form_trains_with_it_prints_its_reasons_and_stores_plain_values(cli, name, discrete):
+    dataset = record_random("CartPole-v1") if discrete else write_log()
+    said = cli("train", name, "--dataset", dataset, *AUTO, "steps=2", "eval_episodes=0", "--out", RUN).ok().err
+    stored = yaml.safe_load((RUN / "config.yaml").read_text())
+    assert "do nothing" not in said and "Sized for" in said and "steps=" not in said
+    for key in Run.open(RUN).record.automatic:
+        assert f" {key}=" in said and stored[key] != "auto"
+    assert stored["steps"] == 2 and stored["hidden_width"] == 64
+
+
+def test_later_layers_win_and_mistakes_are_named_before_any_fetch(cli):
+    assert chosen(cli, "iql", write_log(), "--preset", "quick")["hidden_width"] == 128
+    assert offline_rl.train("iql", ID, preset=["quick", "AUTO"], steps=1).settings["hidden_width"] == 64
+    cli("train", "iql", "--dataset", "no/such-v0", *AUTO, "stepz=1").refused("no setting 'stepz'")
+    cli("train", "sac", *AUTO).refused("reads a dataset")
+    cli("train", "iql", "--preset", "atuo").refused("Did you mean 'auto'")
+
+
+def test_it_is_one_method_across_datasets_in_a_sweep_and_in_a_study(cli):
+    names = [write_log("lab/mixed-v0"), write_log("lab/random-v0", noise=None)]
+    study = {
+        "datasets": names,
+        "presets": ["auto"],
+        "methods": {"IQL": {"algorithm": "iql", "settings": {"n_step": 3}}},
+    }
+    Path("study.yaml").write_text(yaml.safe_dump(study))
+    grid = ["iql", *AUTO, *(word for name in names for word in ("--dataset", name)), "--out", "grid"]
+    for arguments, method, n_steps in ((grid, "iql (auto)", [10, 1]), (["study.yaml"], "IQL", [3, 3])):
+        results = offline_rl.results(prepare(cli, *arguments)["sweep"]).to_pydict()
+        assert (results["method"], results["settings/n_step"]) == ([method] * 2, n_steps)
+        assert not any(run["start"] for run in prepare(cli, *arguments)["runs"])
+
+
+def test_normalised_advantages_are_free_of_the_scale():
+    algorithm, advantage = (
+        oracle.build("iql", normalize_advantages=True, inverse_temperature=2),
+        torch.tensor([-1.0, 3]),
+    )
+    for scale in (1e-3, 1e3):
+        torch.testing.assert_close(algorithm.advantage_weight(scale * advantage), torch.tensor([-1.0, 3]).exp())
+
+
+def test_cloning_term_adds_the_distance_to_cqls_actor_loss():
+    batch, losses = oracle.batches()[0], []
+    for weight in (None, 7):
+        algorithm = oracle.build("cql", cloning_weight=weight)
+        losses.append(oracle.backward(algorithm, batch, oracle.drawn_noise(algorithm, batch))["actor_loss"])
+    distance = torch.nn.functional.mse_loss(algorithm.actor.act(batch["observation"]), batch["action"])
+    torch.testing.assert_close(losses[1] - losses[0], 7 * distance.detach())
+
+
+@given(st.lists(st.tuples(st.integers(-9, 9), st.booleans()), min_size=1, max_size=6), st.sampled_from([0, 0.5, 0.9]))
+def test_value_limits_are_the_extremes_of_all_possible_returns(steps, discount):
+    rewards, ends = map(torch.tensor, zip(*steps, strict=True))
+    returns = [last + 0.0 for last, end in steps if end]
+    for reward in (reward for reward, end in steps if not end):
+        forever = reward / (1 - discount)
+        returns += [forever, *(forever + discount**n * (last - forever) for last, end in steps if end for n in (1, 3))]
+    limits = value_limits(*extreme_rewards(rewards.double(), ends), discount)
+    assert limits.tolist() == pytest.approx([min(returns), max(returns)])
+
+
+def test_bounded_targets_follow_each_members_discount_and_scale(cli):
+    write_minari([episode(3, rewards=np.array([1.0, 2, -7]))])
+    words = ["--dataset", ID, *SMALL, "steps=3", "bounded_targets=true", "reward_scale=10", "reward_shift=1"]
+    found = cli("train", "iql", *words, "discount=0.5,0.75,0.9", "--json")
+    assert "in a population of 3" in found.err
+    for result, horizon in zip(found.json(), (2, 4, 10), strict=True):
+        batch = oracle.as_tensordict(learner_of(Run.open(Path(result["run"]))).data.batch(torch.arange(3)))
+        discount, target = 1 - 1 / horizon, backup(batch, torch.tensor([1e6, -1e6, 1e6]))
+        assert target.tolist() == pytest.approx([11 + discount * 21 * horizon, 21 - discount * 69, -69])
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [("D4RL/antmaze/umaze-v1", "maze"), ("D4RL/kitchen/mixed-v2", "adroit"), ("atari/pong/expert-v0", "atari")],
+)
+def test_official_family_is_told_of_its_recipe_until_it_is_used(cli, name, preset):
+    command = ["train", "cql", "--dataset", write_log(name, episodes=2), *SMALL, "steps=1"]
+    assert f"Add --preset {preset}" in cli(*command).ok().err
+    assert "Add --preset" not in cli(*command, "--preset", preset).ok().err + cli(*command, *AUTO).ok().err
+
+
+def test_iqls_published_recipe_is_doubted_on_narrow_data_only(cli):
+    warned, quick = (cli("train", "iql", *TINY, "steps=1", *words).ok().err for words in ([], ["--preset", "quick"]))
+    assert "known to fail" in warned.partition("Training iql")[0] and "--preset auto" in warned
+    assert "known to fail" not in quick + cli("train", "iql", "--dataset", write_log(), *SMALL, "steps=1").ok().err
+
+
+def test_long_run_says_so_once(cli, monkeypatch):
+    command = ["train", "bc", "--dataset", write_log(), *SMALL, "steps=30"]
+    monkeypatch.setattr(loop, "TIMED_SECONDS", 0)
+    assert "more hours" not in cli(*command).ok().err
+    monkeypatch.setattr(loop, "LONG_SECONDS", 0)
+    assert cli(*command).ok().err.count("start a run with --preset auto") == 1
+
+
+@pytest.mark.parametrize(
+    ("returns", "std", "q", "said"),
+    [
+        ([1100, 1200], 50, 300, None),
+        ([100, 300], 50, 300, None),
+        ([1500, 400], 50, 300, "fell from 1,500.0 at update 2,000 to 400.0"),
+        ([1500, 700], 900, 300, None),
+        ([30, 25], 1, 300, "far below the data's 1,151"),
+        ([1100, 1200], 50, -1e6, "mean Q is -1,000,000.0"),
+    ],
+    ids=["sound", "climbing", "fallen", "noisy", "never learned", "wild values"],
+)
+def test_collapse_is_told_from_noise_and_shown_in_status_and_the_report(cli, returns, std, q, said):
+    run = jobs.create_run(resolve("td3bc", {"dataset": EMBEDDED_ID}), RUN)
+    run.attempts.append({"step": 0, "device": "cpu", "threads": 1, "versions": {}, "reward_scale": 2})
+    for step, value in zip((2000, 4000), returns, strict=True):
+        run.metrics.append({"step": step, "eval/return": value, "eval/return_std": std, "train/q": 2.0 * q})
+
+    found = cli("status", RUN, "--json").json()[0]["collapse"]
+
+    assert found is None if said is None else said in found and "--preset auto" in found
+    assert ("collapsed" in cli("status", RUN).ok().out) == bool(said)
+    assert ("collapsed" in " ".join(Study([RUN], "final").warnings())) == bool(said)
+
+
+def test_train_flags_a_collapse_as_it_happens_and_at_its_end(cli, monkeypatch):
+    monkeypatch.setattr("offline_rl._runs.collapse.FEWEST_UPDATES", 1)
+    result = cli("train", "iql", *TINY, "steps=2", "eval_every=1").ok()
+    assert result.err.count("has collapsed") == 1 and "It has collapsed: its return is" in result.out
+
+
+def test_a_users_own_setting_is_left_alone_whatever_its_name():
+    class Settings(algorithms.BCSettings):
+        expectile: float = 5
+
+    class Mine(algorithms.BC):
+        settings: Settings
+
+    settings, automatic = resolve_on_data(Mine, {"dataset": write_log()}, ["auto"])
+    assert (settings.expectile, settings.hidden_width) == (5, 64) and "expectile" not in automatic

@@ -1,0 +1,94 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from offline_rl._envs.make import environment_warnings, make_environment, simulator_versions, step_limit
+from offline_rl._sources.catalogue import official_ids
+from offline_rl._sources.fetch import fetch
+from tests.support.official import (
+    FAMILIES,
+    TURNED_U_MAZE,
+    U_MAZE,
+    U_MAZE_WITH_TASK,
+    adroit,
+    ant_maze,
+    made_by_gymnasium,
+    maze,
+    write_like,
+)
+
+SMALL = ["hidden_width=16", "batch_size=8", "steps=2"]
+
+
+def test_every_listed_family_is_tested():
+    assert {name.rpartition("/")[0] for name in official_ids()} <= FAMILIES.keys()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_converts_trains_is_scored_and_fine_tunes(cli, family):
+    name = write_like(*FAMILIES[family])
+    trained = cli("train", "iql", "--dataset", name, *SMALL, "eval_episodes=1", "--out", "run", "--json")
+    assert np.isfinite(trained.json()["mean_return"])
+    tuned = cli("finetune", "run", "steps=3", "eval_episodes=0", "warmup_env_steps=8", "--json")
+    assert tuned.json()["step"] == 3
+
+
+@pytest.mark.parametrize(
+    ("recorded", "named", "scored"),
+    [
+        (U_MAZE_WITH_TASK, TURNED_U_MAZE, U_MAZE_WITH_TASK),  # umaze-v1
+        (U_MAZE, TURNED_U_MAZE, U_MAZE_WITH_TASK),  # umaze-diverse-v1
+        (U_MAZE, "##### #r..# #...# #..g# #####", U_MAZE),
+        (U_MAZE, "##### #r..# ###.# #.g.# #####", "##### #r..# ###.# #.g.# #####"),
+    ],
+    ids=["umaze", "umaze-diverse", "unrelated walls", "the same walls"],
+)
+def test_policy_is_scored_in_the_maze_of_the_data(recorded, named, scored):
+    store = fetch(write_like(ant_maze(recorded), ant_maze(named), episodes=1))
+    with make_environment(store.manifest) as environment:
+        assert environment.unwrapped.maze.maze_map == maze(scored)
+    assert store.manifest.scoring_environment == ant_maze(scored)
+    assert ["scored in the data's maze" in text for text in environment_warnings(store)] == [True] * (named != scored)
+
+
+def test_point_maze_has_whole_limits_and_says_that_its_evaluation_differs():
+    store = fetch(write_like(*FAMILIES["D4RL/pointmaze"], episodes=1))
+    with make_environment(store.manifest, recording=True) as environment:
+        assert environment.spec.max_episode_steps == 1_000_000
+    assert step_limit(store.manifest) == 300
+    (warning,) = environment_warnings(store)
+    assert "another reset_target" in warning
+    assert simulator_versions(store.manifest).keys() == {"gymnasium", "gymnasium-robotics", "mujoco"}
+    assert simulator_versions(store.manifest)["gymnasium"] == gym.__version__
+
+
+class ReachSubtracted(gym.Wrapper):
+    """Adroit's reward up to gymnasium-robotics 1.2.0, worked out from the simulator and not from observations."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        data = self.unwrapped.data
+        thing = data.site("S_handle") if "Door" in self.spec.id else data.body("Object")
+        return observation, reward - 0.2 * np.linalg.norm(data.site("S_grasp").xpos - thing.xpos), *rest
+
+
+@pytest.mark.parametrize("task", ["door", "hammer", "relocate"])
+@pytest.mark.parametrize(
+    ("wrap", "words"),
+    [
+        (lambda environment: environment, None),
+        (ReachSubtracted, "reward subtracts the distance"),
+        (lambda environment: gym.wrappers.TransformReward(environment, lambda reward: reward + 1), "neither form"),
+    ],
+    ids=["current", "old", "other"],
+)
+def test_adroit_reward_of_the_data_is_recognised(task, wrap, words):
+    name = write_like(adroit(task), environment=wrap(made_by_gymnasium(adroit(task))), steps=2)
+    assert [words in text for text in environment_warnings(fetch(name))] == [True] * bool(words)
+
+
+@pytest.mark.parametrize("costs", [{}, {"ctrl_cost_weight": 0, "impact_cost_weight": 0}], ids=["charged", "free"])
+def test_humanoid_standup_recorded_without_its_costs_is_noticed(costs):
+    spec, _ = FAMILIES["mujoco/humanoidstandup"]
+    found = environment_warnings(fetch(write_like(spec, environment=made_by_gymnasium(spec, **costs))))
+    assert ["no control or impact cost" in text for text in found] == [True] * bool(costs)

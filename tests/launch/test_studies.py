@@ -1,0 +1,142 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from offline_rl._launch.study import bundled_studies, expand, read_study
+from offline_rl._runs.methods import read_method
+from offline_rl._runs.run import Run
+from offline_rl._schema.dataset_ids import EMBEDDED_ID
+from tests.support.datasets import ID, write_minari
+from tests.support.sweeps import plan_of, prepare
+
+STUDY = f"""
+datasets: [{EMBEDDED_ID}, {ID}]
+seeds: 0-1
+settings: {{steps: 2, hidden_width: 8, batch_size: 8, expectile: 0.6, eval_episodes: 0}}
+methods:
+  Plain: iql
+  Tuned:
+    algorithm: iql
+    tuned:
+      {ID}: {{expectile: 0.9}}
+"""
+
+
+def written(text, name="s.yaml"):
+    Path(name).write_text(text)
+    return Path(name)
+
+
+def methods_in(folder):
+    return {path.parent.name: json.loads(path.read_text()) for path in Path(folder).glob("*/method.json")}
+
+
+def test_later_layers_win_and_only_single_datasets_count_as_tuned():
+    text = """
+    datasets: a/x, b/y, c/z
+    presets: quick
+    settings: {steps: 1e3, expectile: 0.6, bc.batch_size: 7, iql: {max_weight: 5}}
+    methods:
+      B: bc
+      I:
+        algorithm: IQL
+        settings: {Expectile: 0.8}
+        tuned:
+          b/y: {expectile: 0.8, discount: 0.5, n_step: 2}
+          c/z: {presets: adroit}
+    """
+    points = expand(read_study(written(text)), {"n_step": "3", "seed": "4"}, [])
+
+    assert [point.name for point in points] == [f"{m}-{d}-seed4" for m in "BI" for d in ("a-x", "b-y", "c-z")]
+    assert {(point.settings.steps, point.settings.hidden_width) for point in points} == {(1000, 128)}
+    assert [point.settings.batch_size for point in points] == [7] * 3 + [256] * 3
+    assert [(s.expectile, s.discount, s.n_step, s.max_weight) for _, s, *_ in points[3:5]] == [
+        (0.8, 0.99, 3, 5),
+        (0.8, 0.5, 3, 5),
+    ]
+    assert [point.method.tuned for point in points[3:]] == [
+        {},
+        {"expectile": 0.8, "discount": 0.5},
+        {"inverse_temperature": 0.5, "actor_dropout": 0.1, "reward_scale": 1},
+    ]
+
+
+def test_study_trains_and_awkward_names_stay_text(cli):
+    names = ["../$(touch x) 50% & <b>\\a_1", "-π", "1e3", "no"]
+    study = {"datasets": [EMBEDDED_ID], "settings": {"steps": 2, "hidden_width": 8, "eval_episodes": 0}}
+    written(yaml.safe_dump(study | {"methods": dict.fromkeys(names, "bc")}, sort_keys=False), "my study.yml")
+    runs = [Run.open(Path(run["run"])) for run in prepare(cli, "my study.yml")["runs"]]
+    assert [read_method(run).name for run in runs] == names
+    assert {run.path.parent for run in runs} == {Path("runs/my-study")}
+
+    written(yaml.safe_dump(study | {"methods": {names[0]: "bc"}}))
+    (run,) = cli("submit", "s.yaml", "--local", "--json").json()["runs"]
+    assert Run.open(Path(run["run"])).is_finished() and run["method"] == names[0]
+    assert list(methods_in("runs/s").values()) == [{"format_version": 1, "name": names[0], "tuned": {}}]
+
+
+def test_edited_study_keeps_each_name_for_one_configuration(cli):
+    write_minari()
+    prepare(cli, written(STUDY))
+    before = methods_in("runs/s")
+    assert len(before) == 8 and before["Tuned-test-data-v0-seed1"]["tuned"] == {"expectile": 0.9}
+    assert plan_of(cli, "s.yaml") == [("finished", False, None)] * 8
+
+    written(STUDY.replace("Plain", "IQL").replace("0.9", "0.8"))
+    warnings = cli("submit", "s.yaml", "--dry-run").ok().err
+    assert "take that name" in warnings and "2 runs in runs/s" in warnings and methods_in("runs/s") == before
+    assert [run["start"] for run in prepare(cli, "s.yaml")["runs"]] == [False] * 6 + [True] * 2
+    after = methods_in("runs/s")
+    assert after["Plain-test-data-v0-seed0"]["name"] == "IQL" and "Tuned-test-data-v0-seed0" not in after
+    assert after["Tuned-test-data-v0-seed0-2"]["tuned"] == {"expectile": 0.8} and len(after) == 8
+
+    assert not any(run["start"] for run in prepare(cli, written(STUDY))["runs"])
+    assert methods_in("runs/s") == before
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("seeds:", "seed:", "Did you mean 'seeds'"),
+        ("seeds: 0-1", "seeds:", "not a list of seeds"),
+        ("seeds: 0-1", "steps: 5", "under `settings`"),
+        ("seeds: 0-1", "format_version: 2", "Upgrade"),
+        ("seeds: 0-1", "seeds: 0-9999", "over the limit"),
+        ("steps: 2", "seed: 2", "Put it in `seeds`"),
+        ("steps: 2", "stepz: 2", "no setting 'stepz' (in s.yaml)"),
+        ("0.9", "2", f"expectile=2 (for 'Tuned' on {ID} in s.yaml)"),
+        ("0.9", "[0.8, 0.9]", "is not valid"),
+        ("expectile: 0.9", "cql.proposals: 2", "names an algorithm"),
+        (f"  {ID}:", "  test/date-v0:", f"Did you mean '{ID}'"),
+        ("Plain: iql", "Plain: sac", "learns online"),
+        ("Plain: iql", "Plain:", "needs one algorithm"),
+        ("Plain: iql", "Tuned: iql", "set twice"),
+        ("Plain: iql", '"a\\nb": iql', "one line"),
+        ("Plain: iql", "Plain: {algorithm: td3bc, presets: adroit}", "no values for td3bc"),
+        (STUDY, "datasets: a/x\nmethods: [iql]", "not a mapping"),
+        (STUDY, "methods: {I: iql}", "no datasets"),
+    ],
+    ids=range(18),
+)
+def test_unclear_study_is_refused_before_anything_is_written(cli, old, new, words):
+    cli("submit", written(STUDY.replace(old, new)), "--local").refused(words)
+    assert list(Path().iterdir()) == [Path("s.yaml")]
+
+
+def test_arguments_that_do_not_go_with_a_study_are_refused(cli):
+    cli("submit", "mujoco", "iql").refused("submitted alone")
+    cli("submit", "mujoco", "steps=1,2").refused("takes one value")
+    cli("submit", "mujoco", "--config", "c.yaml").refused("under `settings`")
+    cli("submit", "absent.yaml").refused("Cannot read absent.yaml")
+
+
+def test_bundled_study_is_the_standard_table(cli):
+    facts = cli("submit", "mujoco", "--cluster", "gpu", "--dry-run", "--json").json()
+    assert facts["sweep"] == "runs/mujoco" and len(facts["runs"]) == 5 * 9 * 5 and "--array=0-44" in facts["script"]
+    assert set(read_study(bundled_studies()["mujoco"]).datasets) == {
+        f"mujoco/{robot}/{level}-v0"
+        for robot in ("halfcheetah", "hopper", "walker2d")
+        for level in ("simple", "medium", "expert")
+    }

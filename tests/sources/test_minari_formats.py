@@ -1,0 +1,205 @@
+import itertools
+import json
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import h5py
+import minari
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+
+import offline_rl
+from offline_rl._policy.scalers import ObservationScaler
+from offline_rl._sources.fetch import fetch
+from offline_rl._sources.minari_writer import export
+from tests.support.commands import SMALL
+from tests.support.datasets import ID, box, edit_metadata, episode, write_minari
+
+NUMBERS = itertools.count()
+FORMATS = ["hdf5", "arrow", "parquet"]
+
+SHAPES = st.lists(st.integers(1, 3), min_size=1, max_size=3).map(tuple)
+LEAVES = st.one_of(
+    st.builds(lambda shape, dtype: spaces.Box(-9, 9, shape, dtype), SHAPES, st.sampled_from([np.float32, np.float64])),
+    st.builds(lambda shape: spaces.Box(-(2**40), 2**40, shape, np.int64), SHAPES),
+    st.builds(lambda shape: spaces.Box(0, 255, shape, np.uint8), SHAPES),
+    st.builds(spaces.Discrete, st.integers(1, 5), start=st.integers(-3, 3)),
+    st.builds(spaces.MultiDiscrete, st.lists(st.integers(1, 4), min_size=1, max_size=3)),
+    st.builds(spaces.MultiBinary, st.integers(1, 4)),
+    st.just(spaces.Text(6, min_length=0, charset="ab \xe9\u4e2d")),
+)
+KEYS = st.sampled_from(["a", "A", "shape", "device", "_type", "meta.json", "with space", "..", "next", "0", "\xe9"])
+SPACES = st.recursive(
+    LEAVES,
+    lambda inner: (
+        st.dictionaries(KEYS, inner, min_size=1, max_size=3).map(spaces.Dict)
+        | st.lists(inner, min_size=1, max_size=3).map(spaces.Tuple)
+    ),
+    max_leaves=5,
+)
+
+
+def samples(space, count, rng):
+    if isinstance(space, spaces.Dict):
+        return {key: samples(part, count, rng) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(samples(part, count, rng) for part in space)
+    space.seed(int(rng.integers(2**31)))
+    values = [space.sample() for _ in range(count)]
+    if isinstance(space, spaces.Text):
+        return values
+    return np.array(values, dtype=np.float32 if space.dtype == np.float64 else space.dtype).astype(space.dtype)
+
+
+def through_minari_and_back(dataset_id):
+    exported, _ = export(fetch(dataset_id), f"back/{dataset_id}", minari.storage.get_dataset_path())
+    return minari.load_dataset(exported)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@given(observation_space=SPACES, action_space=SPACES, lengths=st.lists(st.integers(1, 4), min_size=1, max_size=3))
+def test_nested_spaces_come_back_with_the_same_values(data_format, observation_space, action_space, lengths):
+    rng, dataset_id = np.random.default_rng(0), f"test/random-v{next(NUMBERS)}"
+    episodes = [
+        episode(
+            steps,
+            end=("terminated", "truncated")[steps % 2],
+            observations=samples(observation_space, steps + 1, rng),
+            actions=samples(action_space, steps, rng),
+        )
+        for steps in lengths
+    ]
+    write_minari(
+        episodes, dataset_id, observation_space=observation_space, action_space=action_space, data_format=data_format
+    )
+
+    back = through_minari_and_back(dataset_id)
+
+    assert (back.observation_space, back.action_space) == (observation_space, action_space)
+    for ours, original in zip(back.iterate_episodes(), episodes, strict=True):
+        for key in ("observations", "actions", "rewards", "terminations", "truncations"):
+            np.testing.assert_equal(getattr(ours, key), getattr(original, key))
+    assert fetch(back.id).manifest.fingerprint == fetch(dataset_id).manifest.fingerprint
+    assert len(offline_rl.load(dataset_id)[:]) == sum(lengths)
+
+
+@pytest.mark.parametrize("data_format", ["arrow", "parquet"])
+def test_episode_over_32768_steps_is_read_whole(data_format):
+    write_minari(
+        [episode(steps, rewards=np.full(steps, n)) for n, steps in enumerate([40_000, 10, 20])], data_format=data_format
+    )
+    assert fetch(ID).array("episodes/length").tolist() == [40_000, 10, 20]
+    assert fetch(ID).array("episodes/return").tolist() == [0, 10, 40]
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("encoding", ["jpeg", "jpeg of equal sizes", "raw with no flag"])
+def test_image_and_text_load_as_minari_reads_them(data_format, encoding):
+    space = spaces.Dict(camera=spaces.Box(0, 255, (32, 36, 3), np.uint8), mission=spaces.Text(9), joint=box(2))
+    observations = samples(space, 4, np.random.default_rng(0))
+    if "equal" in encoding:
+        observations["camera"][:] = observations["camera"][0]
+    options = {"observation_space": space, "data_format": data_format, "jpeg_encoding": "jpeg" in encoding}
+    folder = write_minari([episode(observations=observations)], **options)
+    expected = minari.load_dataset(ID)[0].observations
+    metadata = json.loads((folder / "metadata.json").read_text())
+    (folder / "metadata.json").write_text(json.dumps({k: v for k, v in metadata.items() if k != "jpeg_encoding"}))
+
+    steps = offline_rl.load(ID)[:]
+
+    np.testing.assert_array_equal(steps["next", "observation", "camera"].numpy(), expected["camera"][1:], strict=True)
+    np.testing.assert_equal(through_minari_and_back(ID)[0].observations, expected)
+
+
+def test_old_layout_with_metadata_in_attributes_and_no_spaces():
+    folder = write_minari([episode(observations=np.ones((4, 3)))], env=gym.make("Pendulum-v1"))
+    metadata = json.loads((folder / "metadata.json").read_text())
+    (folder / "metadata.json").unlink()
+    with h5py.File(folder / "main_data.hdf5", "a") as file:
+        file.attrs.update({key: metadata[key] for key in ("env_spec", "total_episodes", "total_steps")})
+
+    manifest = fetch(ID).manifest
+
+    assert (manifest.transitions, manifest.actions[0].high, manifest.environment["id"]) == (3, (2,), "Pendulum-v1")
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+def test_infos_are_kept_on_request(cli, data_format):
+    def infos(n):
+        return {"goal": {"xy": np.full((4, 2), n + 0.5)}, "word": ["a"] * 4, f"only{n}": np.ones((4, 1))}
+
+    write_minari([episode(number=n, infos=infos(n)) for n in range(2)], data_format=data_format)
+    plain = fetch(ID)
+    assert "info" not in plain.steps()
+
+    facts = cli("fetch", ID, "--infos", "--json").json()
+
+    assert facts["fingerprint"] == plain.manifest.fingerprint and "word, only0, only1: left out" in facts["notes"][
+        0
+    ].replace("only0, word", "word, only0")
+    assert offline_rl.load(ID)[:]["next", "info", "goal", "xy"][:, 0].tolist() == [0.5] * 3 + [1.5] * 3
+    np.testing.assert_equal(through_minari_and_back(ID)[1].infos, {"goal": infos(1)["goal"]})
+
+
+def test_damaged_arrow_file_is_named(cli):
+    (write_minari(data_format="arrow") / "1/part-0.arrow").write_bytes(b"ARROW1")
+    cli("fetch", ID).refused("1/part-0.arrow is damaged")
+
+
+def test_keys_never_lead_outside_the_store(tmp_path):
+    keys = ["../../../../../escape", "/etc/escape"]
+    space = spaces.Dict({key: box(1) for key in keys})
+    write_minari(
+        [episode(observations={key: np.ones((4, 1)) for key in keys})], observation_space=space, data_format="arrow"
+    )
+    store = fetch(ID)
+    assert {path.parent for path in tmp_path.rglob("*escape*")} == {
+        store.path / "steps/observation",
+        store.path / "steps/next/observation",
+    }
+
+
+def test_nested_observations_train_flattened_as_gymnasium_does(cli):
+    numbers = spaces.Dict(
+        b=spaces.Tuple([spaces.Discrete(3, start=-1), box(2, 2)]),
+        a=spaces.MultiDiscrete([2, 3]),
+        c=spaces.MultiBinary(2),
+    )
+    space = spaces.Dict({**numbers.spaces, "mission": spaces.Text(4)})
+    observations = samples(space, 4, np.random.default_rng(0))
+    write_minari([episode(observations=observations)], observation_space=space)
+
+    assert (
+        "does not see the text in observation/mission"
+        in cli("train", "cql", "--dataset", ID, *SMALL, "steps=2").ok().err
+    )
+
+    fields = fetch(ID).manifest.observations[:-1]
+    ours = ObservationScaler(fields).flatten([torch.tensor(field.pick(observations)) for field in fields])
+    first = {"a": observations["a"][0], "b": tuple(part[0] for part in observations["b"]), "c": observations["c"][0]}
+    np.testing.assert_array_equal(ours[0], spaces.flatten(spaces.Dict(sorted(numbers.items())), first))
+
+
+def test_missing_simulator_names_its_extra(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "minigrid", None)
+    edit_metadata(write_minari(), env_spec=json.dumps({"id": "MiniGrid-X-v0", "entry_point": "minigrid.envs:X"}))
+    said = cli("train", "iql", "--dataset", ID, *SMALL, "steps=1").ok().err
+    assert said.index("offline-rl[minigrid]") < said.index("Training iql")
+
+
+def test_datasets_own_environment_runs_only_when_allowed(cli, monkeypatch):
+    Path("my_lab.py").write_text("from gymnasium.envs.classic_control import PendulumEnv as Arm")
+    monkeypatch.syspath_prepend(Path.cwd())
+    folder = write_minari([episode(observations=np.ones((4, 3)))], env=gym.make("Pendulum-v1"))
+    edit_metadata(folder, env_spec=json.dumps({"id": "Arm-v0", "entry_point": "my_lab:Arm", "max_episode_steps": 5}))
+    cli("train", "iql", "--dataset", ID, *SMALL, "steps=1", "--out", "run").ok()
+
+    cli("eval", "run").refused("OFFLINE_RL_ALLOW_CODE=my_lab")
+    assert "my_lab" not in sys.modules
+    monkeypatch.setenv("OFFLINE_RL_ALLOW_CODE", "my_lab")
+    assert cli("eval", "run", "--json").json()["mean_length"] == 5

@@ -1,0 +1,128 @@
+import json
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+import yaml
+
+import offline_rl
+from offline_rl._ope import simulated
+from offline_rl._policy.files import read_policy
+from offline_rl._runs.run import Run
+from tests.support.datasets import ID, episode, record_random, write_minari
+from tests.support.runs import learner_of, stopping_at_evaluation
+
+TINY = ["hidden_width=8", "batch_size=16"]
+STAGES = "trials", "finalists", "confirmation"
+HERE = ["--parallel", 1]
+
+
+@pytest.fixture
+def cartpole():
+    return ["--dataset", record_random("CartPole-v1"), *TINY, "--steps", 3]
+
+
+def trials_of(folder):
+    return json.loads(Path(folder, "tune.json").read_text())["trials"]
+
+
+def test_search_starts_from_auto_stops_most_trials_early_and_confirms_on_fresh_seeds(cli, cartpole):
+    command = ["tune", "cql", "iql", *cartpole, *HERE, "--episodes", 2, "best_fraction=1", "--trials", 9, "--out", "a"]
+    found = cli(*command, "--json").json()
+
+    for trial, name in zip(trials_of("a"), ("cql", "iql"), strict=False):
+        auto = cli("settings", name, "--preset", "auto", f"dataset={found['dataset']}", "--json").json()
+        assert trial["parameters"].pop("algorithm") == name and len(trial["parameters"]) >= 5
+        assert all(auto[key.partition(".")[2]] == value for key, value in trial["parameters"].items())
+    short, full, confirming = ([Run.open(p) for p in Path("a", stage).glob("*-seed*")] for stage in STAGES)
+    assert [run.settings.steps for run in short + full] == [1] * 9 + [3] * (9 - found["stopped_early"])
+    assert len(full) <= 4 and max(run.attempts.read()[0]["population"] for run in short) >= 3
+    *_, auto, plain, of_best = names = [row["name"] for row in found["confirmation"]]
+    assert auto in ("trial 1", "trial 2") and (plain, of_best) == ("BC", "BC on the best episodes")
+    assert [run.settings.seed for run in confirming].count(0) == 0 and len(confirming) == 3 * len(names)
+    assert {run.settings.eval_seed for run in confirming}.isdisjoint(run.settings.eval_seed for run in short + full)
+    assert found["environment_episodes"] == 5 * len(short + full) + 2 * len(confirming)
+    assert found["score"] == max(row["score"] for row in found["confirmation"])
+
+    best = Run.open(Path(found["run"]))
+    again = offline_rl.train(found["algorithm"], config=found["config"], seed=best.settings.seed, eval_episodes=0)
+    ours, theirs = (read_policy(path / "policies/last.safetensors")[0].state_dict() for path in (again.path, best.path))
+    torch.testing.assert_close(ours, theirs)
+    repeated = cli(*command).ok()
+    assert "Training iql" not in repeated.err and "Training cql" not in repeated.err
+    assert f"The run to use: {found['run']}" in repeated.out and "Spent 9 trials" in repeated.out
+
+
+def test_interrupted_search_goes_on_to_the_same_end_and_can_be_widened(cli, cartpole):
+    command = ["tune", "iql", *cartpole, *HERE, "--episodes", 1, "expectile=0.6..0.65", "activation=relu,tanh"]
+    cli(*command, "--trials", 2, "--out", "whole").ok()
+    with stopping_at_evaluation(after=1):
+        assert cli(*command, "--trials", 2, "--out", "broken").code == 143
+    cli(*command, "--trials", 2, "--out", "broken").ok()
+    assert trials_of("broken") == trials_of("whole")
+    assert Path("broken/best.yaml").read_text() == Path("whole/best.yaml").read_text()
+
+    cli(*command, "--trials", 3, "--out", "broken").ok()
+    assert trials_of("broken")[:2] == trials_of("whole")
+    assert all(0.6 <= trial["parameters"]["iql.expectile"] <= 0.65 for trial in trials_of("broken"))
+    cli(*command, "discount=0.5", "--out", "broken").refused("holds a search with other")
+
+
+def test_trials_that_diverge_lose_to_the_baselines(cli, cartpole):
+    found = cli("tune", "iql", *cartpole, *HERE, "--trials", 1, "--episodes", 1, "reward_scale=1e38").ok()
+    assert "trial 1: diverged" in found.err and "No trial beat the baseline BC" in found.out
+
+
+def test_search_runs_on_slurm(cli, cluster, cartpole):
+    Path("cluster.yaml").write_text(yaml.safe_dump({"cpus": 1, "memory": "1G", "time": 60, "runs_per_job": 9}))
+    found = cli("tune", "bc", *cartpole, "--trials", 1, "--episodes", 1, "--cluster", "cluster.yaml", "--json").json()
+    assert {(run["state"], bool(run["job_id"])) for run in cli("status", found["folder"], "--json").json()} == {
+        ("finished", True)
+    }
+
+
+@pytest.mark.parametrize("room", [True, False], ids=["a random log", "a log that cannot be beaten"])
+def test_without_an_environment_the_verdict_rests_on_episodes_kept_apart(cli, monkeypatch, room):
+    """One step, which pays for the second action."""
+    rng, logs = np.random.default_rng(0), []
+    for action in rng.integers(2, size=240) if room else np.ones(240, dtype=int):
+        logs.append(episode(1, observations=rng.normal(size=(2, 2)), actions=action[None], rewards=action[None] * 1.0))
+    write_minari(logs, action_space=gym.spaces.Discrete(2))
+    seen, fitted = [], simulated.fitted_dynamics
+    monkeypatch.setattr(simulated, "fitted_dynamics", lambda log, seed: seen.append(log.rows) or fitted(log, seed))
+    for module in ("dynamics", "behaviour"):
+        monkeypatch.setattr(f"offline_rl._ope.{module}.steps_for", lambda *_: 100 if room else 16)
+    monkeypatch.setattr("offline_rl._ope.estimating.usual_steps", lambda _: 100 if room else 4)
+
+    words = ["--dataset", ID, *TINY, *HERE, "--trials", 1, "--steps", 30, "actor_learning_rate=0.05"]
+    found = cli("tune", "bc", *words, "best_fraction=0.25", "--json").json()
+
+    assert (found["judged_by"], found["environment_episodes"], found["beats_logger"]) == ("model", 0, room)
+    assert found["verdict"].startswith("It is better" if room else "Nothing is shown to beat")
+    choosing, judging = (set(rows.tolist()) for rows in seen)
+    trained_on = set(learner_of(Run.open(Path(found["run"]))).data.allowed.tolist())
+    assert (len(choosing), len(judging)) == (160, 80) and trained_on <= choosing and not choosing & judging
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["n_step=3"], "No algorithm is named"),
+        (["sac"], "sac has none"),
+        (["iql", "cql", "--trials", 1], "Each algorithm needs a trial"),
+        (["iql", "seed=3"], "tune sets seed itself"),
+        (["iql", "steps=1,2"], "cannot search over steps"),
+        (["iql", "expectile=0.9..0.5"], "the lower first"),
+        (["iql", "expectile=0.5..2"], "expectile=2"),
+        (["iql", "activation=relu..tanh"], "needs two numbers"),
+        (["iql", "--episodes", 3], "this search uses none"),
+        (["iql"], "fewer than 6"),
+        (["iql", "--cluster", "gpu", "--parallel", 2], "--parallel is for this machine"),
+    ],
+)
+def test_bad_search_is_refused_before_it_writes(cli, words, message):
+    write_minari()
+    cli("tune", *words, "--dataset", ID).refused(message)
+    assert not Path("runs").exists()
