@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from offline_rl._core.errors import OfflineRLError, first_line
-from offline_rl._core.files import lock_fault
+from offline_rl._core.locks import lock_fault
 from offline_rl._core.paths import home, usable_cores
 
 SLURM_SECONDS = 5

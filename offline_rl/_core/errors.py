@@ -17,10 +17,19 @@ def did_you_mean(word: str, known: Iterable[str], count: int = 1) -> str:
 
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[0][:300].rstrip(".")
 
 
-def too_new(what: object, found: object, supported: int) -> OfflineRLError:
+def check_format_version(what: object, version: object, newest: int) -> None:
+    """Refuse what a later release wrote. The version may be text, as YAML gives it."""
+    if str(version).isdecimal() and int(str(version)) > newest:
+        raise OfflineRLError(
+            f"{what} has format version {version}, and this offline-rl reads up to {newest}. Upgrade offline-rl."
+        )
+
+
+def too_new(what: object, found: object, supported: int) -> OfflineRLError:  # ALIAS
     return OfflineRLError(
         f"{what} has format version {found}, and this offline-rl reads up to {supported}. Upgrade offline-rl."
     )
@@ -38,7 +47,7 @@ def disk_fix(error: OSError) -> str:
 
 
 def explained(error: BaseException) -> str | None:
-    """A message for the user; None for what is a bug of ours, whose traceback is then worth seeing."""
+    """A message for the user; None for a bug of ours, whose traceback is worth seeing."""
     if isinstance(error, OfflineRLError):
         return str(error)
     if isinstance(error, OSError):

@@ -1,40 +1,37 @@
-"""Setting up a process of our own."""
+"""This process: the cores and GPUs that it may use, and its garbage collector."""
 
 import atexit
-import contextlib
 import gc
-import signal
-import threading
-from collections.abc import Iterator
+import itertools
+import os
+import re
+import subprocess
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them. UUIDs are used because nvidia-smi and CUDA may number GPUs differently."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        names = os.environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split()
+        return list(itertools.takewhile(lambda name: name != "-1", names))
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    gpus = []
+    for card in re.split(r"^GPU ", listing, flags=re.MULTILINE):
+        # A card that MIG has split is listed first, with its parts below it. Only the parts can be used.
+        names = re.findall(r"UUID: ([^)\s]+)", card)
+        gpus += names[1:] or names
+    return gpus
 
 
 def collect_garbage_less() -> None:
     """Importing torch makes a million objects that stay, and looking through them costs over a second a command."""
     gc.set_threshold(50_000, 10, 10)
     atexit.register(gc.freeze)
-
-
-@contextlib.contextmanager
-def unwinding_on_termination(finish: bool = False) -> Iterator[None]:
-    """TERM and HUP unwind the block, and then end the process as usual. A signal that has a handler keeps it.
-
-    With `finish`, the block runs to its end first.
-    """
-    received: list[int] = []
-
-    def unwind(number: int, _frame: object) -> None:
-        received.append(number)
-        if len(received) == 1 and not finish:  # A repeated signal must not interrupt the clearing up.
-            raise SystemExit(128 + number)
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    taken = [n for n in (signal.SIGTERM, signal.SIGHUP) if in_main_thread and signal.getsignal(n) == signal.SIG_DFL]
-    for number in taken:
-        signal.signal(number, unwind)
-    try:
-        yield
-    finally:
-        for number in taken:
-            signal.signal(number, signal.SIG_DFL)
-        if received:
-            signal.raise_signal(received[0])

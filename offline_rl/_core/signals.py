@@ -1,10 +1,10 @@
-"""Signals that ask a run to stop. A handler only sets a flag, so that the state is saved between updates."""
+"""Signals that ask a command to stop: a run saves its state first, and other work clears up after itself."""
 
 import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
@@ -19,10 +19,13 @@ class Stopped(BaseException):
 
 
 class StopRequest:
+    """A flag that a signal sets, so that a run can stop between two updates."""
+
     def __init__(self, markers: Sequence[Path] = ()) -> None:
         """The appearance of any of the `markers` files counts as SIGTERM, but is no `cause`."""
         self.cause: signal.Signals | None = None
-        self.markers, self._next_look = list(markers), 0.0
+        self.markers = list(markers)
+        self._next_look = 0.0
 
     def check(self) -> None:
         if self.cause:
@@ -42,12 +45,36 @@ def stop_requests(markers: Sequence[Path] = ()) -> Iterator[StopRequest]:
             raise KeyboardInterrupt  # A second Ctrl-C does not wait.
         request.cause = request.cause or signal.Signals(number)
 
-    numbers = list(STOP_SIGNALS) if threading.current_thread() is threading.main_thread() else []
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN and numbers:  # Under nohup.
+    numbers = list(STOP_SIGNALS)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
         numbers.remove(signal.SIGHUP)
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
+    with _handled(numbers, handle):
         yield request
+
+
+@contextlib.contextmanager
+def unwinding_on_termination(finish: bool = False) -> Iterator[None]:
+    """TERM and HUP unwind the block, or with `finish` wait for its end, and then end the process as usual."""
+    received: list[int] = []
+
+    def unwind(number: int, _frame: object) -> None:
+        received.append(number)
+        if len(received) == 1 and not finish:  # A repeated signal must not interrupt the clearing up.
+            raise SystemExit(128 + number)
+
+    unhandled = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        with _handled(unhandled, unwind):
+            yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
+
+
+@contextlib.contextmanager
+def _handled(numbers: Iterable[int], handler: Callable[[int, object], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
+            for number in numbers:
+                restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield

@@ -1,56 +1,16 @@
-"""Scoring a policy in its dataset's environment."""
+# ALIAS: use `_envs/evaluator.py`.
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import gymnasium as gym
-import numpy as np
 
 from offline_rl._envs.agents import PolicyAgent, evaluation_mode
+from offline_rl._envs.evaluator import Evaluation, ScoredEpisode
 from offline_rl._envs.make import make_environment
 from offline_rl._envs.rollout import MOST_ENVIRONMENTS, Rollout
 from offline_rl._policy.policy import PolicyModule
 from offline_rl._schema.manifest import Manifest
-
-SUCCESS_KEYS = ("success", "is_success")
-
-
-@dataclasses.dataclass
-class ScoredEpisode:
-    first_observation: Any
-    rewards: list[float] = dataclasses.field(default_factory=list)
-    succeeded: bool | None = None
-    """Whether any step's info said so; None if none said either way."""
-
-    def add(self, reward: float, info: Mapping[str, Any]) -> None:
-        self.rewards.append(reward)
-        for key in SUCCESS_KEYS:
-            if key in info:
-                self.succeeded = self.succeeded or bool(np.all(info[key]))
-
-
-@dataclasses.dataclass(frozen=True)
-class Evaluation:
-    episodes: list[ScoredEpisode]
-
-    @property
-    def returns(self) -> np.ndarray:
-        return np.array([np.sum(episode.rewards) for episode in self.episodes])
-
-    @property
-    def mean_length(self) -> float:
-        return float(np.mean([len(episode.rewards) for episode in self.episodes]))
-
-    @property
-    def success_rate(self) -> float | None:
-        flags = [episode.succeeded for episode in self.episodes]
-        return None if set(flags) == {None} else float(np.mean(list(map(bool, flags))))
-
-    def discounted_return(self, discount: float, shift: float = 0) -> float:
-        rewards = (np.array(episode.rewards) + shift for episode in self.episodes)
-        return float(np.mean([(one * discount ** np.arange(len(one))).sum() for one in rewards]))
 
 
 class Evaluator(contextlib.AbstractContextManager["Evaluator"]):

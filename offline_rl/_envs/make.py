@@ -6,6 +6,7 @@ import importlib.util
 import json
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -33,21 +34,42 @@ ATARI_FRAMES = 108_000  # The usual half hour of play.
 _ADAPTIVE_WRAPPERS = {"NormalizeObservation", "NormalizeReward"}
 
 
-def make_environment(dataset: Manifest, render_mode: str | None = None, recording: bool = False) -> gym.Env:
-    """The one to evaluate in, or with `recording` the one whose rewards and endings are like the data's."""
+UserEnvironment = gym.Env | Callable[[], gym.Env]
+
+
+def make_environment(
+    dataset: Manifest, render_mode: str | None = None, recording: bool = False, given: UserEnvironment | None = None
+) -> gym.Env:
+    """The environment to evaluate in, or with `recording` the one whose rewards and endings are like the data's.
+
+    `given` takes the place of both. Closing the result leaves an environment object of the user's open.
+    """
     spec = (recording and dataset.environment) or dataset.scoring_environment
-    if not spec:
+    if given is not None:
+        environment = user_environment(given)
+    elif spec:
+        environment = build_environment(spec, render_mode)
+    else:
         raise NoEnvironment(f"{dataset.dataset_id} names no environment.")
-    environment = build_environment(spec, render_mode)
     try:
-        require_same_spaces(environment, str(spec.get("id")), dataset)
+        require_same_spaces(environment, environment.name, dataset)
     except NoEnvironment:
         environment.close()
         raise
     return environment
 
 
-def build_environment(spec: dict[str, Any], render_mode: str | None = None) -> gym.Env:
+def user_environment(given: UserEnvironment) -> ExplainedFailures:
+    environment = given() if callable(given) else given
+    if not isinstance(environment, gym.Env):
+        raise OfflineRLError(
+            f"The environment is a {type(environment).__name__}. Pass one gymnasium.Env, or a function that builds one."
+        )
+    name = environment.unwrapped.spec.id if environment.unwrapped.spec else type(environment.unwrapped).__name__
+    return ExplainedFailures(environment, name, borrowed=environment is given)
+
+
+def build_environment(spec: dict[str, Any], render_mode: str | None = None) -> ExplainedFailures:
     name = str(spec.get("id"))
     try:
         options = _options(spec) | ({"render_mode": render_mode} if render_mode else {})

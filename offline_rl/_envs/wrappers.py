@@ -130,9 +130,14 @@ class OGBenchTasks(gym.Wrapper):
 class ExplainedFailures(gym.Wrapper):
     """An error inside a simulator is no bug of ours, so it gets a message in place of a traceback."""
 
-    def __init__(self, environment: gym.Env, name: str) -> None:
+    def __init__(self, environment: gym.Env, name: str, borrowed: bool = False) -> None:
         super().__init__(environment)
-        self._name = name
+        self.name = name
+        self._borrowed = borrowed
+
+    def close(self) -> None:
+        if not self._borrowed:
+            self.env.close()
 
     @property
     def spec(self) -> Any:  # type: ignore[override]
@@ -152,6 +157,6 @@ class ExplainedFailures(gym.Wrapper):
 
     def _failure(self, method: str, error: Exception) -> OfflineRLError:
         return OfflineRLError(
-            f"{self._name} failed in {method}() with {type(error).__name__}: {first_line(error)}. "
+            f"{self.name} failed in {method}() with {type(error).__name__}: {first_line(error)}. "
             "OFFLINE_RL_TRACEBACK=1 shows where."
         )

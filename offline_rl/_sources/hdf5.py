@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from offline_rl._core.errors import OfflineRLError, first_line
-from offline_rl._core.files import NO_FLOCK
+from offline_rl._core.locks import NO_FLOCK
 from offline_rl._store.source import BadData
 
 MAX_READ_BYTES = 2**33

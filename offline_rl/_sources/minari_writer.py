@@ -20,8 +20,8 @@ from minari.dataset.minari_storage import MinariStorage
 from offline_rl._core.console import Report, progress, warn
 from offline_rl._core.errors import OfflineRLError, disk_fix
 from offline_rl._core.files import new_folders, read_json, sync_folder, write_json
-from offline_rl._core.process import unwinding_on_termination
-from offline_rl._core.scratch import scratch_folder
+from offline_rl._core.locks import scratch_folder
+from offline_rl._core.signals import unwinding_on_termination
 from offline_rl._schema.codec import explained
 from offline_rl._schema.dataset_ids import checked_id, require_own_name
 from offline_rl._schema.manifest import Manifest

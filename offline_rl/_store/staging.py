@@ -10,10 +10,10 @@ from filelock import FileLock, Timeout
 
 from offline_rl._core.console import note, warn
 from offline_rl._core.errors import OfflineRLError, disk_fix
-from offline_rl._core.files import file_lock, read_json, sync_folder
+from offline_rl._core.files import read_json, sync_folder
+from offline_rl._core.locks import file_lock, idle_seconds
 from offline_rl._core.paths import home
-from offline_rl._core.process import unwinding_on_termination
-from offline_rl._core.scratch import idle_seconds
+from offline_rl._core.signals import unwinding_on_termination
 from offline_rl._schema.dataset_ids import folder_name, id_of_folder, is_id, require_own_name
 from offline_rl._store.source import BadData, Source
 from offline_rl._store.store import MANIFEST_NAME, Store, store_path

@@ -1,5 +1,4 @@
 import errno
-import fcntl
 import os
 import signal
 import subprocess
@@ -9,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from offline_rl._core.errors import OfflineRLError
-from offline_rl._core.files import file_lock, is_locked, lock_fault, write_all
-from tests.support.datasets import ID, stores, write_minari
+from offline_rl._core.files import read_text, write_all
 from tests.support.disks import everything_in, small_disk
 
 OLD = {"card": b"old card", "model": b"old model", "stale": b"old"}
@@ -38,6 +36,10 @@ for point in range(1, 60):
 """
 
 
+def write_and_send(number):
+    subprocess.run([sys.executable, "-c", WRITE, str(number.value)], check=True)
+
+
 def write_new(folder, model=b"new model"):
     new = {"card": "new card", "figures/one": "new", "stale": None, "model": model}
     write_all({folder / name: content for name, content in new.items()})
@@ -56,14 +58,14 @@ def test_full_disk_leaves_all_the_old_files(tmp_path):
 
 
 def test_termination_at_any_point_lets_the_write_finish():
-    subprocess.run([sys.executable, "-c", WRITE, str(signal.SIGTERM.value)], check=True)
+    write_and_send(signal.SIGTERM)
     assert [everything_in(folder) for folder in Path.cwd().iterdir()] == [NEW] * 59
 
 
 @pytest.mark.parametrize("failing", ["card", "one", "model"])
 def test_failed_rename_puts_the_old_files_back(monkeypatch, failing):
     def replace(source, target, real=os.replace):
-        if str(source).endswith(".partial") and Path(target).name == failing:
+        if Path(source).name.isdecimal() and Path(target).name == failing:
             raise OSError(errno.EIO, "Input/output error")
         real(source, target)
 
@@ -74,34 +76,35 @@ def test_failed_rename_puts_the_old_files_back(monkeypatch, failing):
     assert everything_in(Path.cwd()) == OLD
 
 
+def test_kill_at_any_point_never_leaves_old_files_beside_new_ones():
+    write_and_send(signal.SIGKILL)
+    ages = set()
+    for folder in Path.cwd().iterdir():
+        visible = [content for name, content in everything_in(folder).items() if content and "/." not in f"/{name}"]
+        ages.add(frozenset(content[:3] for content in visible))
+    assert ages == {frozenset([b"old"]), frozenset(), frozenset([b"new"])}
+
+
 def test_next_write_clears_what_a_kill_left():
-    subprocess.run([sys.executable, "-c", WRITE, str(signal.SIGKILL.value)], check=True)
+    write_and_send(signal.SIGKILL)
+    for scratch in Path.cwd().rglob(".offline-rl-*"):
+        if not (scratch / ".lock").exists():  # It could be a live writer's that is just beginning, until it is old.
+            for path in (scratch, *scratch.iterdir()):
+                os.utime(path, (0, 0))
     assert list(Path.cwd().glob("*/.*"))
     for folder in Path.cwd().iterdir():
         write_new(folder)
         assert everything_in(folder) == NEW
 
 
-def test_lock_is_seen_while_it_is_held():
-    path = Path("new/.lock")
-    assert lock_fault(path.parent) is None and not is_locked(path)
-    with file_lock(path):
-        assert is_locked(path)
-    assert not is_locked(path)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_text_is_utf8_with_or_without_a_byte_order_mark(encoding):
+    Path("file").write_text("S\xfcd", encoding=encoding)
+    assert read_text(Path("file"), 100) == "S\xfcd"
 
 
-@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK], ids=["Lustre", "NFS"])
-def test_file_system_without_flock_names_the_mount_option(cli, monkeypatch, capfd, number):
-    def flock(*_):
-        raise OSError(number, os.strerror(number))
-
-    write_minari()
-    Path(".lock").touch()
-    monkeypatch.setattr(fcntl, "flock", flock)
-
-    assert "mounted with `flock`" in lock_fault(Path("not/yet"))
-    with pytest.raises(OfflineRLError, match="mounted with `flock`"):
-        file_lock(Path(".lock"))
-    cli("fetch", ID).refused("without file locks", "mounted with `flock`")
-    assert stores() == []
-    assert not is_locked(Path(".lock")) and "live runs on it look stopped" in capfd.readouterr().err
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 5001), ("utf-16", 1)])
+def test_other_encodings_are_refused_at_their_line(encoding, line):
+    Path("file").write_text("a\n" * 5000 + "S\xfcd", encoding=encoding)
+    with pytest.raises(OfflineRLError, match=f"line {line}, is not UTF-8 text. Save it as UTF-8"):
+        read_text(Path("file"), 2**20)
