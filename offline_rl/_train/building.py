@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from offline_rl._core.errors import OfflineRLError
-from offline_rl._core.tensor_files import DamagedFile
-from offline_rl._policy.files import read_policy, weights_of
+from offline_rl._core.tensor_files import DamagedFile, with_prefix
+from offline_rl._policy.files import load_weights, read_policy, weights_of
 from offline_rl._policy.policy import PolicyModule
+from offline_rl._replay.transitions import BatchOptions
 from offline_rl._runs.run import Run
 from offline_rl._settings.registry import Entry, find_algorithm
 from offline_rl._settings.resolve import resolve
@@ -138,3 +139,32 @@ def saved_policy(
         raise OfflineRLError(
             f"{path} is damaged ({error.fault}). `offline-rl resume` on the run writes it again from the checkpoint."
         ) from None
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadedAlgorithm:
+    """The critics learned `reward * reward_scale + reward_shift`, from observations and actions in `policy`'s units."""
+
+    algorithm: Algorithm
+    policy: PolicyModule
+    step: int
+    reward_scale: float
+    reward_shift: float
+
+
+def saved_algorithm(run: Run, algorithm: type | None = None) -> LoadedAlgorithm:
+    """The networks of the run's newest checkpoint, on the CPU and in evaluation mode. It needs no store."""
+    from offline_rl._train.checkpoints import read_checkpoint
+
+    last_policy, _ = saved_policy(run, run.saved_policy("last"), algorithm)
+    if not run.checkpoints():
+        raise OfflineRLError(f"{run.path} has no checkpoint, so only its policy can be loaded. Restore checkpoints/.")
+    tensors, record = read_checkpoint(run.checkpoints()[-1])
+    entry = algorithm_of(run, algorithm)
+    settings = run.settings_as(entry.settings_class)
+    trained = build_algorithm(entry.algorithm, settings, last_policy.spaces)
+    load_weights(trained, with_prefix("algorithm.", tensors))
+    trained.requires_grad_(False).eval()
+    policy = PolicyModule(trained.actor, last_policy.observation_scaler, last_policy.action_scaler)
+    options = BatchOptions.of(settings, run.record.dataset, trained.needs)
+    return LoadedAlgorithm(trained, policy, record["step"], options.reward_scale, options.reward_shift)
