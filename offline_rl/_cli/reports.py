@@ -1,16 +1,12 @@
 """The report command."""
 
-import textwrap
+import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from offline_rl._cli.shared import Json, aligned, show
-from offline_rl._core.console import warn
-
-if TYPE_CHECKING:
-    from offline_rl._report.blocks import Table
+from offline_rl._cli.shared import Json, show
 
 app = typer.Typer()
 
@@ -52,26 +48,27 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write a paper's table and figures, and one self-contained page with their provenance."""
-    from offline_rl._report.findings import Options
-    from offline_rl._report.write import write_report
+    from offline_rl.api import reports
 
-    outputs = out or [Path("report.html")]
-    if pdf and outputs[0].suffix:
-        outputs = [*outputs, outputs[0].with_suffix(".pdf")]
-    options = Options("best" if best else "final", scale, spread, references, published or (), long, title)
-    findings, written = write_report(paths, list(dict.fromkeys(outputs)), figures, data, options)
-    suffixes = {output.suffix.lower() for output in outputs}
-    if not suffixes & {".html", ".pdf"} and (long or (as_json and suffixes == {".csv"})):
-        shaping = {"--scale": scale != "auto" and not figures, "--spread": spread != "std", "--published": published}
-        for flag in filter(shaping.get, shaping):
-            warn(f"{flag} shapes the table with methods across, and these outputs have only the long one.")
-    files = list(map(str, written))
-    text = "\n\n".join([*map(_as_text, findings.tables), f"Wrote {', '.join(files)}"])
-    facts = {"files": files, "scores": findings.scores.records(), "aggregates": findings.aggregates.records()}
-    show(facts, text, as_json)
-
-
-def _as_text(table: "Table") -> str:
-    rows = [[f"{cell} *" if getattr(cell, "bold", False) else str(cell) for cell in row] for row in table.rows]
-    caption = table.caption.replace("Bold marks", "* marks").replace("(italic, ", "(")
-    return f"{aligned([list(table.header), *rows])}\n\n{textwrap.fill(caption, 100, break_on_hyphens=False)}"
+    written = reports.report(
+        *paths,
+        out=out or "report.html",
+        pdf=pdf,
+        figures=figures,
+        data=data,
+        best=best,
+        scale=scale,
+        spread=spread,
+        references=references,
+        published=published or (),
+        long=long,
+        title=title,
+    )
+    files = list(map(str, written.files))
+    facts = {
+        "files": files,
+        "scores": list(map(dataclasses.asdict, written.scores)),
+        "aggregates": list(map(dataclasses.asdict, written.aggregates)),
+        "warnings": written.warnings,
+    }
+    show(facts, f"{written.text}\n\nWrote {', '.join(files)}", as_json)

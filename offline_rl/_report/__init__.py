@@ -1,1 +1,1 @@
-"""Reports. They read run folders and nothing else."""
+"""From run folders to tables, figures and a page. `write.py` is the way in. Nothing here imports torch."""

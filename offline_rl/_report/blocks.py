@@ -1,11 +1,15 @@
-"""What a report is made of, whatever it is written as. Every string is plain text."""
+"""What a report is made of, whatever its format, and how it prints numbers. Every string is plain text."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from offline_rl._core.console import amount
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+NOTHING = "n/a"
 
 
 @dataclasses.dataclass
@@ -29,17 +33,13 @@ class Value:
     bold: bool = False
     italic: bool = False
 
-    def __str__(self) -> str:
-        return f"{self.text} {self.spread}".strip()
-
 
 @dataclasses.dataclass
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str | Value]]
-    numbers: Sequence[int] = ()
-    """Columns that are set flush right."""
-    code: Sequence[int] = ()
+    number_columns: Sequence[int] = ()
+    code_columns: Sequence[int] = ()
     summary_rows: int = 0
     """How many of the last rows sum up the others, and stand below a rule."""
     caption: str = ""
@@ -50,7 +50,7 @@ class Chart:
     figure: "Figure"
     description: str
     narrow: "Figure | None" = None
-    """The same, laid out for a phone."""
+    """The same figure, laid out for a phone."""
 
 
 @dataclasses.dataclass
@@ -59,3 +59,30 @@ class SideBySide:
 
 
 Block = Heading | Text | Table | Chart | SideBySide
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return NOTHING
+    if abs(value) >= 1e9:
+        return f"{value:.3g}"
+    return f"{value:,.0f}" if abs(value) >= 100 else amount(value)
+
+
+def rounded(value: float, decimals: int = 1) -> str:
+    """Only zero itself is printed as zero: a value that would round to it keeps one significant digit."""
+    if abs(value) >= 1e9:
+        return number(value)
+    if value and not round(value, decimals):
+        return f"{value:.1g}"
+    return f"{value + 0.0:,.{decimals}f}"  # Adding zero drops the sign of -0.0.
+
+
+def as_precise_as(mean_text: str, spread: float) -> str:
+    if "e" in mean_text:
+        return f"{spread:.2g}"
+    return rounded(spread, len(mean_text.partition(".")[2]))
+
+
+def interval(value: float | None, low: float | None, high: float | None) -> str:
+    return number(value) if low is None else f"{number(value)} [{number(low)}, {number(high)}]"

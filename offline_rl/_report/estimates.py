@@ -6,25 +6,14 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from offline_rl._report.blocks import Block, Chart, Heading, Table, Text
-from offline_rl._report.charts import COLOURS, GREY, WIDTH, Legend, figure_with_legend, wrapped
-from offline_rl._report.printing import number, rounded
-from offline_rl._report.study import Study
-from offline_rl._runs.estimates import (
-    BETTER,
-    CANNOT_TELL,
-    WORSE,
-    Estimate,
-    Interval,
-    Logger,
-    conclusion,
-    rank_of,
-    ranked_by,
-    read_estimates,
-)
+from offline_rl._report.blocks import Block, Chart, Heading, Table, Text, interval, number, rounded
+from offline_rl._report.figures import BAND, COLOURS, GREY, PAGE_INCHES, Legend, figure_with_legend, wrapped
+from offline_rl._report.results import Results
+from offline_rl._runs import estimates
+from offline_rl._runs.estimates import Estimate, Interval, Logger
 
 MOST_ROWS = 50
-_COLOURS = {BETTER: COLOURS[2], WORSE: COLOURS[1], CANNOT_TELL: COLOURS[0]}
+_COLOURS = {estimates.BETTER: COLOURS[2], estimates.WORSE: COLOURS[1], estimates.CANNOT_TELL: COLOURS[0]}
 
 
 class Row(NamedTuple):
@@ -33,84 +22,96 @@ class Row(NamedTuple):
     seed: int
 
 
-def estimate_blocks(study: Study) -> Iterator[Block]:
-    groups: dict[tuple[str, float, int | None, Interval | None], list[Row]] = collections.defaultdict(list)
-    for cell in study.cells:
-        for result in cell.results:
-            for one in read_estimates(result.run):
-                key = cell.task.label, one.discount, one.horizon, one.logger.real if one.logger else None
-                groups[key].append(Row(one, cell.method.label, result.settings.seed))
-    if not groups:
-        if not all(task.dataset.names_environment for task in study.tasks):
+def section(results: Results) -> Iterator[Block]:
+    comparable: dict[tuple, list[Row]] = collections.defaultdict(list)
+    for cell in results.cells:
+        for run in cell.runs:
+            for estimate in results.read_extra(estimates.read_estimates, run) or []:
+                logged_return = estimate.logger.real if estimate.logger else None
+                key = (cell.task.label, estimate.discount, estimate.horizon, logged_return)
+                comparable[key].append(Row(estimate, cell.method.label, run.settings.seed))
+    if not comparable:
+        if not all(task.dataset.names_environment for task in results.tasks):
             yield Text("Runs with no environment have no score. `offline-rl eval` estimates one, for this report.")
         return
     yield Heading("Estimated from the data")
-    for (label, discount, horizon, _), rows in groups.items():
-        yield Heading(f"{label}, {f'{horizon:,} steps, ' if horizon else ''}discount {discount}", level=3)
+    for (dataset, discount, horizon, _), rows in comparable.items():
+        steps = f"{horizon:,} steps, " if horizon else ""
+        yield Heading(f"{dataset}, {steps}discount {discount}", level=3)
         yield from _ranking(rows)
     yield Text(
         "Return is undiscounted, from rollouts in a learned model. The pessimistic figure counts the worst for a "
         "rollout once it leaves the states that the log covers. Fitted Q is a second opinion, on the discounted "
         "return; ? marks a fit that is not to be trusted. Intervals are 95%, and leave out each method's own bias. "
-        "Unsupported is the share of logged states "
-        "where the policy takes an action that the log hardly tried."
+        "Unsupported is the share of logged states where the policy takes an action that the log hardly tried."
     )
 
 
 def _ranking(rows: Sequence[Row]) -> Iterator[Block]:
-    intervals = ranked_by([row.estimate for row in rows])
-    ranked = sorted(zip(intervals, rows, strict=True), key=lambda pair: -pair[0].value)
-    first, shown = ranked[0][1].estimate, ranked[:MOST_ROWS]
-    if first.logger and all(row.estimate.expected_return for row in rows):
-        yield Chart(_figure(shown, first.logger), "Each policy's estimated return, beside the logging policy's")
-    cells = [{"Rank": str(rank_of(interval, intervals))} | _cells(row) for interval, row in shown]
-    if logger := first.logger:
-        own = {"Method": "The logging policy", "Return": _text(logger.real), "Fitted Q": _text(logger.fitted_q)}
-        cells.append(own | {"Verdict": "what it really earned"})
-    header = [name for name in cells[0] if any(row.get(name) for row in cells)]
-    numbers = [index for index, name in enumerate(header) if name not in ("Method", "Verdict")]
-    yield Table(header, [[row.get(name, "") for name in header] for row in cells], numbers, summary_rows=bool(logger))
-    some = f"These are the top {MOST_ROWS} of {len(rows)}." if len(rows) > MOST_ROWS else ""
-    logged = "" if logger else f"The logged policy's real discounted return is {number(first.logged_return)}."
-    yield Text(" ".join(filter(None, [logged, conclusion([row.estimate for row in rows]), some, *first.notes])))
+    intervals = estimates.ranked_by([row.estimate for row in rows])
+    ranked = sorted(zip(intervals, rows, strict=True), key=lambda pair: -pair[0].value)[:MOST_ROWS]
+    leader = ranked[0][1].estimate
+    logger = leader.logger
+    if logger and all(row.estimate.expected_return for row in rows):
+        yield Chart(_figure(ranked, logger), "Each policy's estimated return, beside the logging policy's")
+
+    lines = [{"Rank": str(estimates.rank_of(value, intervals))} | _cells(row) for value, row in ranked]
+    sentences = [estimates.conclusion([row.estimate for row in rows])]
+    if logger:
+        returns = {"Return": _text(logger.real), "Fitted Q": _text(logger.fitted_q)}
+        lines.append({"Method": "The logging policy", "Verdict": "what it really earned"} | returns)
+    else:
+        sentences.insert(0, f"The logged policy's real discounted return is {number(leader.logged_return)}.")
+    if len(rows) > MOST_ROWS:
+        sentences.append(f"These are the top {MOST_ROWS} of {len(rows)}.")
+    header = [name for name in lines[0] if any(line.get(name) for line in lines)]
+    number_columns = [index for index, name in enumerate(header) if name not in ("Method", "Verdict")]
+    cells = [[line.get(name, "") for name in header] for line in lines]
+    yield Table(header, cells, number_columns, summary_rows=1 if logger else 0)
+    yield Text(" ".join([*sentences, *leader.notes]).strip())
 
 
 def _cells(row: Row) -> dict[str, str]:
-    one, weighted = row.estimate, row.estimate.reweighted
-    doubts = "; ".join(text for text in one.warnings if text not in (one.reason, *one.fitted_q_warnings))
-    verdict = [f"{one.verdict.capitalize()}: {one.reason}."] if one.verdict else []
+    estimate = row.estimate
+    verdict = f"{estimate.verdict.capitalize()}: {estimate.reason}." if estimate.verdict else ""
+    doubts = [text for text in estimate.warnings if text not in (estimate.reason, *estimate.fitted_q_warnings)]
+    if doubts:
+        verdict += f" Not to be trusted: {'; '.join(doubts)}."
+    fitted_q = interval(estimate.estimate, estimate.low, estimate.high)
+    doubly_robust = ""
+    if estimate.reweighted:
+        episodes = rounded(estimate.reweighted.effective_sample_size, 0)
+        doubly_robust = f"{number(estimate.reweighted.doubly_robust.value)} ({episodes})"
     return {
         "Method": row.method,
         "Seed": str(row.seed),
-        "Update": f"{one.step:,}",
-        "Return": _text(one.expected_return) if one.expected_return else "",
-        "Pessimistic": number(one.simulated.pessimistic) if one.simulated else "",
-        "Worst tenth": number(one.simulated.bad_tail) if one.simulated else "",
-        "Doubly robust (effective episodes)": (
-            f"{number(weighted.doubly_robust.value)} ({rounded(weighted.effective_sample_size, 0)})" if weighted else ""
-        ),
-        "Fitted Q": _text(Interval(value=one.estimate, low=one.low, high=one.high))
-        + " ?" * bool(one.fitted_q_warnings),
-        "Unsupported": f"{rounded(100 * one.unsupported_share, 0)}%",
-        "Verdict": " ".join([*verdict, *([f"Not to be trusted: {doubts}."] if doubts else [])]),
+        "Update": f"{estimate.step:,}",
+        "Return": _text(estimate.expected_return),
+        "Pessimistic": number(estimate.simulated.pessimistic) if estimate.simulated else "",
+        "Worst tenth": number(estimate.simulated.bad_tail) if estimate.simulated else "",
+        "Doubly robust (effective episodes)": doubly_robust,
+        "Fitted Q": f"{fitted_q} ?" if estimate.fitted_q_warnings else fitted_q,
+        "Unsupported": f"{rounded(100 * estimate.unsupported_share, 0)}%",
+        "Verdict": verdict.strip(),
     }
 
 
-def _text(one: Interval) -> str:
-    return f"{number(one.value)} [{number(one.low)}, {number(one.high)}]"
+def _text(bounded: Interval | None) -> str:
+    return interval(bounded.value, bounded.low, bounded.high) if bounded else ""
 
 
 def _figure(ranked: Sequence[tuple[Interval, Row]], logger: Logger) -> Figure:
     legend: Legend = {name.capitalize(): {"color": colour, "marker": "o"} for name, colour in _COLOURS.items()}
     legend["The logging policy"] = {"color": GREY, "linestyle": ":"}
-    labels = [wrapped(f"{row.method}, seed {row.seed}, update {row.estimate.step:,}", WIDTH / 2) for _, row in ranked]
-    figure = figure_with_legend(WIDTH, 0.8 + 0.2 * len(labels) * max(len(one.splitlines()) for one in labels), legend)
-    axes = figure.add_subplot()
-    axes.axvspan(logger.real.low, logger.real.high, color=GREY, alpha=0.14, linewidth=0)
+    names = [f"{row.method}, seed {row.seed}, update {row.estimate.step:,}" for _, row in ranked]
+    labels = [wrapped(name, PAGE_INCHES / 2) for name in names]
+    lines = max(len(label.splitlines()) for label in labels)
+    figure = figure_with_legend(PAGE_INCHES, 0.8 + 0.2 * len(labels) * lines, legend)
+    axes = figure.add_subplot(xlabel="Estimated return", ylim=(len(labels) - 0.5, -0.5))
+    axes.axvspan(logger.real.low, logger.real.high, color=GREY, **BAND)
     axes.axvline(logger.real.value, color=GREY, linestyle=":")
-    for place, (interval, row) in enumerate(ranked):
-        colour = _COLOURS[row.estimate.verdict or CANNOT_TELL]
-        axes.errorbar(interval.value, place, xerr=interval.margin, color=colour, marker="o", markersize=4)
+    for place, (bounded, row) in enumerate(ranked):
+        colour = _COLOURS[row.estimate.verdict or estimates.CANNOT_TELL]
+        axes.errorbar(bounded.value, place, xerr=bounded.margin, color=colour, marker="o", markersize=4)
     axes.set_yticks(range(len(labels)), labels)
-    axes.set(xlabel="Estimated return", ylim=(len(labels) - 0.5, -0.5))
     return figure

@@ -1,7 +1,7 @@
-"""Sorting runs into methods, and labelling those.
+"""Reading one run, and sorting runs into labelled methods.
 
-A method is an algorithm with its settings. One that a study names may have other values on each dataset, but only for
-the settings that the study tuned there.
+A method is an algorithm with its settings. Its values may differ between datasets in two ways only: a study tuned them
+there, or the preset `auto` chose them.
 """
 
 import collections
@@ -9,108 +9,175 @@ import dataclasses
 import json
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from offline_rl._report.result import Result
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.lists import grouped
+from offline_rl._runs.methods import read_method
+from offline_rl._runs.run import Run
 from offline_rl._settings.schema import as_text
 
+RETURN = "eval/return"
+SUCCESS_RATE = "eval/success_rate"
 MOST_LABEL_KEYS = 3
+
+
+class RunResult:
+    """What a report needs of one run, read once."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.settings = run.settings
+        self.status = run.status()
+        self.finished = self.status.state == "finished"
+        self.attempts = run.attempts.read()
+        self.simulators: dict[str, str] = self.attempts[-1].get("simulators", {}) if self.attempts else {}
+
+        named = read_method(run)
+        # What the user asked for: a value that the preset `auto` chose reads "auto".
+        self.recipe = run.method_values()
+        # What the run trained with.
+        chosen = self.settings.model_dump(include=set(run.record.automatic) & set(self.recipe))
+        self.values = self.recipe | chosen
+        self.method_name = named.name if named else None
+        self.tuned = [key for key in named.tuned if key in self.recipe and key != "algorithm"] if named else []
+
+        rows = run.metrics.read()
+        if rows and not self.status.updated:
+            raise OfflineRLError(f"{run.path} has no readable status.json. `offline-rl resume` writes it again.")
+        self.was_evaluated = any(RETURN in row and row["step"] == self.settings.steps for row in rows)
+        self.curves: dict[str, dict[int, float]] = {}
+        for row in rows:
+            for metric, value in row.items():
+                if metric != "step" and isinstance(value, int | float) and math.isfinite(value):
+                    self.curves.setdefault(metric, {})[row["step"]] = value
+
+        self.state = "waiting" if self.status.state == "new" else self.status.state
+        if self.state == "running" and not run.is_training():
+            self.state = "killed"
+
+    def score(self, best: bool, metric: str = RETURN) -> float | None:
+        """The metric at the last evaluation, or at the one with the best return. None unless the run finished."""
+        returns = self.curves.get(RETURN, {})
+        if not self.finished or self.settings.steps not in returns:
+            return None
+        step = max(returns, key=returns.__getitem__) if best else self.settings.steps
+        return self.curves.get(metric, {}).get(step)
+
+    def why_no_score(self) -> str:
+        if not self.finished:
+            return self.state
+        return "return not finite" if self.was_evaluated else "not evaluated"
 
 
 @dataclasses.dataclass(eq=False)
 class Method:
-    name: str | None
-    values: dict[str, Any]
-    """Those that all its runs share."""
+    runs: list[RunResult]
     tuned: list[str]
-    """The settings whose values belong to single datasets."""
-    results: list[Result]
+    """The settings whose values a study gave for single datasets."""
     label: str = ""
 
+    @property
+    def name(self) -> str | None:
+        """The name that a study gave it."""
+        return self.runs[0].method_name
 
-def methods_of(results: Sequence[Result]) -> list[Method]:
-    methods = [
-        method
-        for namesakes in _grouped(results, lambda result: result.named and result.named.name)
-        for method in _under_one_name(namesakes)
-    ]
-    methods.sort(key=lambda m: [_sortable(_title(m).casefold()), *map(_sortable, m.values.values())])
-    for namesakes in _grouped(methods, lambda method: [_title(method), method.name]):
-        families = _grouped(namesakes, lambda method: method.values["algorithm"])
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return self.runs[0].recipe | dict.fromkeys(self.tuned, "tuned")
+
+    @property
+    def algorithm(self) -> str:
+        return self.runs[0].recipe["algorithm"]
+
+    @property
+    def title(self) -> str:
+        suffix = " (auto)" if self.recipe.get("preset") == "auto" else ""
+        return self.name or self.algorithm + suffix
+
+
+def methods_of(runs: Sequence[RunResult]) -> list[Method]:
+    for same_recipe in grouped(runs, lambda run: (run.method_name, _as_key(run.recipe))):
+        _expose_other_choices(same_recipe)
+    methods = [method for namesakes in grouped(runs, lambda run: run.method_name) for method in _split(namesakes)]
+    methods.sort(key=_order)
+    for namesakes in grouped(methods, lambda method: (method.title, method.name)):
+        families = grouped(namesakes, lambda method: method.algorithm)
         for family in families:
-            algorithm = f" algorithm={family[0].values['algorithm']}" if len(families) > 1 else ""
-            _label(family, _title(family[0]) + algorithm)
-    taken: collections.Counter[str] = collections.Counter()
+            suffix = f" algorithm={family[0].algorithm}" if len(families) > 1 else ""
+            _label(family, family[0].title + suffix)
+    uses: collections.Counter[str] = collections.Counter()
     for method in sorted(methods, key=lambda method: not method.name):
-        taken[method.label] += 1
-        if taken[method.label] > 1:
-            method.label += f" ({taken[method.label] if method.name else 'unnamed'})"
+        uses[method.label] += 1
+        if uses[method.label] > 1:
+            method.label += f" ({uses[method.label]})" if method.name else " (unnamed)"
     return methods
 
 
+def _as_key(values: Mapping[str, Any]) -> str:
+    return json.dumps(values, sort_keys=True)
+
+
 def differing(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Keys that take more than one value among the mappings that have them."""
-    keys = dict.fromkeys(key for mapping in mappings for key in mapping)
-    return [key for key in keys if len({as_text(mapping[key]) for mapping in mappings if key in mapping}) > 1]
+    """The keys that take more than one value among the mappings that have them."""
+    texts = collections.defaultdict(set)
+    for mapping in mappings:
+        for key, value in mapping.items():
+            texts[key].add(as_text(value))
+    return [key for key in texts if len(texts[key]) > 1]
 
 
-def _grouped(items: Sequence[Any], key: Callable[[Any], object]) -> list[list[Any]]:
-    groups = collections.defaultdict(list)
-    for item in items:
-        groups[json.dumps(key(item), sort_keys=True)].append(item)
-    return list(groups.values())
-
-
-def _without(keys: Sequence[str], values: Mapping[str, Any]) -> dict[str, Any]:
+def without(keys: Collection[str], values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in keys}
 
 
-def _own_tuned(result: Result) -> list[str]:
-    return [key for key in result.named.tuned if key in result.values and key != "algorithm"] if result.named else []
+def _expose_other_choices(runs: Sequence[RunResult]) -> None:
+    """If `auto` chose two values on the same data, as two releases may, the runs are not seeds of one method."""
+    for same_data in grouped(runs, lambda run: run.run.record.dataset.fingerprint):
+        for key in differing([run.values for run in same_data]):
+            for run in runs:
+                run.recipe[key] = run.values[key]
 
 
-def _tuned(results: Sequence[Result]) -> list[str]:
-    return sorted({key for result in results for key in _own_tuned(result)})
-
-
-def _under_one_name(results: list[Result]) -> Iterator[Method]:
-    name, tuned = results[0].named.name if results[0].named else None, _tuned(results)
-    groups = _grouped(results, lambda result: _without(tuned, result.values))
+def _split(runs: list[RunResult]) -> Iterator[Method]:
+    """The methods among runs of one name."""
+    tuned = sorted({key for run in runs for key in run.tuned})
+    groups = grouped(runs, lambda run: _as_key(without(tuned, run.recipe)))
     if len(groups) > 1:
         for group in groups:
-            yield from _under_one_name(group)
-    elif _differ_only_as_tuned(results):
-        yield Method(name, _without(tuned, results[0].values), tuned, results)
+            yield from _split(group)
+    elif _differ_only_as_tuned(runs):
+        yield Method(runs, tuned)
     else:
-        yield from (Method(name, same[0].values, [], same) for same in _grouped(results, lambda r: r.values))
+        for group in grouped(runs, lambda run: _as_key(run.recipe)):
+            yield Method(group, [])
 
 
-def _differ_only_as_tuned(results: Sequence[Result]) -> bool:
-    """Each dataset has one set of values, and the datasets that did not tune a setting agree on it."""
-    by_dataset = _grouped(results, lambda result: result.run.record.dataset.dataset_id)
-    if any(differing([result.values for result in group]) for group in by_dataset):
-        return False
-    return not differing([_without(_own_tuned(result), result.values) for result in results])
+def _differ_only_as_tuned(runs: Sequence[RunResult]) -> bool:
+    """Whether each dataset has one set of values, and the datasets that did not tune a setting agree on it."""
+    for same_dataset in grouped(runs, lambda run: run.run.record.dataset.dataset_id):
+        if differing([run.recipe for run in same_dataset]):
+            return False
+    return not differing([without(run.tuned, run.recipe) for run in runs])
 
 
-def _title(method: Method) -> str:
-    return method.name or str(method.values["algorithm"]) + " (auto)" * (method.values.get("preset") == "auto")
-
-
-def _sortable(value: Any) -> tuple[float, str]:
-    return (value, "") if isinstance(value, int | float) else (math.inf, str(value))
+def _order(method: Method) -> list[tuple[float, str]]:
+    """By title and then by settings, with numbers in numerical order."""
+    values = [method.title.casefold(), *method.recipe.values()]
+    return [(value, "") if isinstance(value, int | float) else (math.inf, str(value)) for value in values]
 
 
 def _label(family: Sequence[Method], title: str) -> None:
-    """By the settings that differ among methods of one name and algorithm."""
-    texts = [
-        {key: as_text(value) for key, value in method.values.items()} | dict.fromkeys(method.tuned, "tuned")
-        for method in family
-    ]
-    keys = [key for key in dict.fromkeys(key for one in texts for key in one) if len({t.get(key) for t in texts}) > 1]
-    # Past a few keys, a label that lists them all is unreadable: leave out each key's commonest value.
-    usual = {key: statistics.mode(one.get(key) for one in texts) for key in keys if len(keys) > MOST_LABEL_KEYS}
-    for method, own in zip(family, texts, strict=True):
-        shown = [key for key in keys if key in own and own[key] != usual.get(key)]
-        method.label = " ".join([title, *(f"{k}={own[k][:8] if k == 'code' else own[k]}" for k in shown)])
+    """Name the settings that differ among methods of one title and algorithm."""
+    recipes = [{key: as_text(value) for key, value in method.recipe.items()} for method in family]
+    all_keys = dict.fromkeys(key for recipe in recipes for key in recipe)
+    keys = [key for key in all_keys if len({recipe.get(key) for recipe in recipes}) > 1]
+    commonest = {}
+    if len(keys) > MOST_LABEL_KEYS:  # A label that listed them all would be unreadable.
+        commonest = {key: statistics.mode(recipe.get(key) for recipe in recipes) for key in keys}
+    for method, recipe in zip(family, recipes, strict=True):
+        shown = {key: recipe[key] for key in keys if key in recipe and recipe[key] != commonest.get(key)}
+        if "code" in shown:
+            shown["code"] = shown["code"][:8]
+        method.label = " ".join([title, *(f"{key}={text}" for key, text in shown.items())])

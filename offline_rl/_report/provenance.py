@@ -1,127 +1,150 @@
 """The report's sections on what was run: settings, datasets, and the command that reproduces each run."""
 
-import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from offline_rl._report.blocks import Block, Heading, Table, Text
-from offline_rl._report.methods import Method, differing
-from offline_rl._report.printing import NOTHING, number
-from offline_rl._report.study import Study, Task
+from offline_rl._report.blocks import NOTHING, Block, Heading, Table, Text, number
+from offline_rl._report.methods import Method, RunResult, differing, without
+from offline_rl._report.results import Results
 from offline_rl._runs.run import CODE_NAME, Parent, Run
 from offline_rl._settings.schema import OPERATIONAL, as_text
 
+MOST_METHODS_ACROSS = 6
 
-def tuned_settings(study: Study) -> Iterator[Block]:
-    if not (methods := [method for method in study.methods if method.tuned]):
-        return
-    yield Heading("Tuned for each dataset")
-    yield Text("Tuning on the scores that are reported flatters a method beside one that was not tuned.")
+
+def tuned_settings(results: Results) -> Iterator[Block]:
+    methods = [method for method in results.methods if method.tuned]
+    if methods:
+        yield Heading("Tuned for each dataset")
+        yield Text("Tuning on the scores that are reported flatters a method beside one that was not tuned.")
     for method in methods:
         rows = [
-            [cell.task.label, *(_value(cell.results[0].values, key) for key in method.tuned)]
-            for cell in study.cells_of(method)
+            [cell.task.label, *(_value(cell.runs[0].values, key) for key in method.tuned)]
+            for cell in results.cells_of(method)
         ]
         yield Heading(method.label, level=3)
-        yield Table(["Dataset", *method.tuned], rows, numbers=range(1, len(method.tuned) + 1))
+        yield Table(["Dataset", *method.tuned], rows, number_columns=range(1, len(method.tuned) + 1))
+
+
+def settings(results: Results) -> Iterator[Block]:
+    """Runs are compared on the values that they trained with, including those that the preset `auto` chose."""
+    yield Heading("Settings")
+    by_dataset = {method: differing([run.values for run in method.runs]) for method in results.methods}
+    constants = {method: without(keys, method.runs[0].values) for method, keys in by_dataset.items()}
+    between_methods = differing(list(constants.values()))
+    for task in results.tasks:
+        between_methods += differing([cell.runs[0].values for cell in results.cells_of(task)])
+    # A label that is not a name already says the algorithm.
+    evident = [] if any(method.name for method in results.methods) else ["algorithm"]
+    keys = [key for key in dict.fromkeys(between_methods) if key not in evident]
+
+    described = {method: constants[method] | dict.fromkeys(by_dataset[method], "by dataset") for method in constants}
+    if keys:
+        yield _differences_table(described, keys)
+    rows = []
+    for cell in results.cells:
+        chosen = [key for key in by_dataset[cell.method] if key not in cell.method.tuned]
+        if chosen:
+            rows.append([cell.task.label, cell.method.label, " ".join(_words(cell.runs[0].values, chosen))])
+    if rows:
+        yield Table(["Dataset", "Method", "Chosen for this dataset by the preset auto"], rows, code_columns=[2])
+    every_run = [run.values for run in results.runs]
+    merged = {key: value for values in every_run for key, value in values.items()}
+    same = without([*differing(every_run), *evident, "preset"], merged)
+    yield Text(f"The same in every run that has them: {', '.join(_words(same, same))}.")
+
+
+def _differences_table(described: Mapping[Method, Mapping[str, Any]], keys: list[str]) -> Table:
+    if len(described) <= MOST_METHODS_ACROSS:
+        rows = [[key, *(_value(values, key) for values in described.values())] for key in keys]
+        return Table(["Setting that differs", *(method.label for method in described)], rows)
+    rows = [[method.label, " ".join(_words(values, keys))] for method, values in described.items()]
+    return Table(["Method", "Settings that differ"], rows, code_columns=[1])
 
 
 def _value(values: Mapping[str, Any], key: str) -> str:
     return as_text(values[key]) if key in values else NOTHING
 
 
-def settings(study: Study) -> Iterator[Block]:
-    def described(method: Method) -> dict[str, Any]:
-        return method.values | dict.fromkeys(method.tuned, "tuned")
-
-    yield Heading("Settings")
-    every = {method.label: described(method) for method in study.methods}
-    # A label that is not a name already says the algorithm.
-    evident = [] if any(method.name for method in study.methods) else ["algorithm"]
-    keys = [key for key in differing(list(every.values())) if key not in evident]
-    if keys and len(every) <= 6:
-        rows = [[key, *(_value(values, key) for values in every.values())] for key in keys]
-        yield Table(["Setting that differs", *every], rows)
-    elif keys:
-        rows = [[label, " ".join(f"{k}={_value(own, k)}" for k in keys if k in own)] for label, own in every.items()]
-        yield Table(["Method", "Settings that differ"], rows, code=[1])
-    same = {key: found for m in study.methods for key, found in m.values.items() if key not in (*keys, *evident)}
-    yield Text(f"The same in every run that has them: {', '.join(f'{k}={as_text(v)}' for k, v in same.items())}.")
+def _words(values: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
+    return [f"{key}={as_text(values[key])}" for key in keys if key in values]
 
 
-def datasets(study: Study) -> Iterator[Block]:
+def datasets(results: Results) -> Iterator[Block]:
+    rows = dict.fromkeys(
+        (dataset.dataset_id, f"{dataset.episodes:,}", f"{dataset.transitions:,}", dataset.fingerprint)
+        for dataset in (task.dataset for task in results.tasks)
+    )
     yield Heading("Datasets")
-    contents: dict[tuple[str, str], Task] = {(t.dataset.dataset_id, t.dataset.fingerprint): t for t in study.tasks}
-    rows = [
-        [name, f"{task.dataset.episodes:,}", f"{task.dataset.transitions:,}", fingerprint]
-        for (name, fingerprint), task in contents.items()
-    ]
-    yield Table(["Dataset", "Episodes", "Transitions", "Fingerprint"], rows, numbers=(1, 2), code=[3])
+    yield Table(["Dataset", "Episodes", "Transitions", "Fingerprint"], list(rows), (1, 2), code_columns=[3])
 
 
-def runs(study: Study) -> Iterator[Block]:
-    yield Heading("Runs")
-    root = os.path.commonpath([result.run.path.resolve().parent for result in study.results])
+def runs(results: Results) -> Iterator[Block]:
     rows = []
-    for result in study.results:
-        run = result.run
-        state = result.state + ("" if result.finished else f" at update {result.status.step:,}")
-        state += f": {result.status.reason}" if result.status.state == "failed" else ""
-        state += "".join(f"; extended from {one['from']:,} to {one['to']:,} updates" for one in run.extensions)
-        state += "; a repeat, left out" if result in study.repeats else ""
-        command = command_of(run)
-        rows.append([str(run.path.resolve().relative_to(root)), state, number(result.score(study.choice)), command])
-    yield Table(["Run", "State", "Score", "Command that reproduces it"], rows, numbers=[2], code=[3])
-    setups = {
-        f"{attempt.get('device')}, threads={attempt.get('threads')}, "
-        + ", ".join(
-            f"{name} {version}"
-            for name, version in (attempt.get("versions", {}) | attempt.get("simulators", {})).items()
-        )
-        for result in study.results
-        for attempt in result.attempts
-    }
-    yield from (Text(f"Trained on {setup}.") for setup in sorted(setups))
-    codes = {code.digest: code for result in study.results if (code := result.run.record.code)}
+    for run in results.runs:
+        score = number(run.score(results.best))
+        rows.append([results.name_of(run.run.path), _state(run, results), score, reproducing_command(run.run)])
+    rows += [[results.name_of(folder), "cannot be read; left out", NOTHING, ""] for folder in results.damaged]
+    yield Heading("Runs")
+    yield Table(["Run", "State", "Score", "Command that reproduces it"], rows, [2], code_columns=[3])
+    for setup in sorted({_setup(attempt) for run in results.runs for attempt in run.attempts}):
+        yield Text(f"Trained on {setup}.")
+    codes = {code.digest: code for code in (run.run.record.code for run in results.runs) if code}
     for digest, code in sorted(codes.items()):
-        commit = (
-            f", at git commit {code.git_commit[:12]}{' with changes' * bool(code.git_dirty)}" if code.git_commit else ""
-        )
-        yield Text(f"The code of {code.class_name} has the hash {digest}{commit}.")
+        text = f"The code of {code.reference} has the hash {digest}"
+        if code.git_commit:
+            text += f", at git commit {code.git_commit[:12]}"
+        yield Text(f"{text} with changes." if code.git_dirty else f"{text}.")
 
 
-def command_of(run: Run) -> str:
+def _state(run: RunResult, results: Results) -> str:
+    text = run.state if run.finished else f"{run.state} at update {run.status.step:,}"
+    if run.state == "failed":
+        text += f": {run.status.reason}"
+    for extension in run.run.extensions:
+        text += f"; extended from {extension['from']:,} to {extension['to']:,} updates"
+    if run in results.repeats:
+        text += "; a repeat, left out"
+    return text
+
+
+def _setup(attempt: Mapping[str, Any]) -> str:
+    versions = attempt["versions"] | attempt.get("simulators", {})
+    packages = ", ".join(f"{name} {version}" for name, version in versions.items())
+    return f"{attempt['device']}, threads={attempt['threads']}, {packages}"
+
+
+def reproducing_command(run: Run) -> str:
     """A schedule follows a run's length, so an extended run is repeated in the same stages."""
-    values, parent, out = run.settings.model_dump(), run.record.parent, f"again-{run.record.id}"
+    values = run.settings.model_dump()
+    parent = run.record.parent
+    out = None
     if run.extensions:
-        commands = _stages(run, values | {"steps": run.extensions[0]["from"]}, parent, out)
-        commands += [["resume", out, f"steps={one['to']}"] for one in run.extensions]
-    else:
-        commands = _stages(run, values, parent, None)
-    stopped = f" # from its update {parent.step}" if parent and parent.step != parent.settings["steps"] else ""
-    return " && ".join(shlex.join(["offline-rl", *words]) for words in commands) + stopped
+        values["steps"] = run.extensions[0]["from"]
+        out = f"again-{run.record.id}"
+    commands = _stages(run, values, parent, out)
+    commands += [["resume", str(out), f"steps={extension['to']}"] for extension in run.extensions]
+    line = " && ".join(shlex.join(["offline-rl", *words]) for words in commands)
+    if parent and parent.step != parent.settings["steps"]:
+        line += f" # from its update {parent.step}"
+    return line
 
 
 def _stages(run: Run, values: dict[str, Any], parent: Parent | None, out: str | None) -> list[list[str]]:
     """The arguments of a `train`, and of each `finetune` after it."""
     inherited = run.default_settings() | (parent.settings if parent else {})
     source = "dataset" if values.get("dataset") else "env"
-    apart = (*OPERATIONAL, "algorithm", "code", source, "seed")
-    words = ["--seed", str(values["seed"]), *(["--out", out] if out else [])] + [
-        f"{key}={as_text(value)}"
-        for key, value in values.items()
-        if key not in apart and (key not in inherited or value != inherited[key])
-    ]
-    if not parent:
-        code = run.record.code
-        name = code.reference if code else run.record.algorithm
-        # The run's own copy of a file is the one that it trained with.
-        name = (
-            f"{run.path / CODE_NAME / next(iter(code.files))}:{code.class_name}"
-            if code and code.kind == "file"
-            else name
-        )
-        return [["train", name, f"--{source}", values[source], *words]]
-    start = f"start-{parent.id}"
-    return [*_stages(run, inherited, parent.parent, start), ["finetune", start, *words]]
+    given = without([*OPERATIONAL, "algorithm", "code", source, "seed"], values)
+    words = ["--seed", str(values["seed"])]
+    if out:
+        words += ["--out", out]
+    words += _words(given, [key for key in given if key not in inherited or given[key] != inherited[key]])
+    if parent:
+        start = f"start-{parent.id}"
+        return [*_stages(run, inherited, parent.parent, start), ["finetune", start, *words]]
+    code = run.record.code
+    algorithm = code.reference if code else run.record.algorithm
+    if code and code.kind == "file":  # The run's own copy is the one that it trained with.
+        algorithm = f"{run.path / CODE_NAME / next(iter(code.files))}:{code.class_name}"
+    return [["train", algorithm, f"--{source}", values[source], *words]]

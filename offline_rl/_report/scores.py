@@ -1,112 +1,137 @@
-"""The long table of scores: one row for each dataset and method."""
+"""A report's numbers, unrounded: each method's score on each dataset, and its aggregates across datasets."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import dataclasses
 
-from offline_rl._report.blocks import Table
-from offline_rl._report.printing import NOTHING, interval, number, rounded, some
-from offline_rl._report.result import SUCCESS_RATE
-from offline_rl._report.scales import Scale
-from offline_rl._report.statistics import RESAMPLES, Estimate, estimate, interquartile_mean, mean
-from offline_rl._report.study import Cell, Study, Task
+import numpy as np
+
+from offline_rl._core.lists import abbreviated
+from offline_rl._report import statistics
+from offline_rl._report.methods import Method
+from offline_rl._report.results import Cell, Results, are_separate_datasets
+from offline_rl._report.statistics import Estimate, estimate
+
+STATISTICS = {
+    "IQM": statistics.interquartile_mean,
+    "Mean": statistics.mean,
+    "Median": statistics.median,
+    "Optimality gap": statistics.optimality_gap,
+}
 
 
-class Score(NamedTuple):
-    cell: Cell
+@dataclasses.dataclass(frozen=True)
+class MethodScore:
+    """One method's return on one dataset, over its finished seeds. `_low` and `_high` are 95% bootstrap intervals."""
+
+    dataset: str
+    method: str
+    score: str
+    """Which policy is scored: `final` or `best-checkpoint`."""
     seeds: int
-    mean: Estimate | None
-    iqm: Estimate | None
-    missing: list[str]
-    reference: Scale | None
+    mean: float | None
+    mean_low: float | None
+    mean_high: float | None
+    iqm: float | None
+    iqm_low: float | None
+    iqm_high: float | None
+    dataset_mean_return: float | None
+    normalized_score: float | None
+    reference: str | None
+    missing_seeds: str
+    eval_episodes: int
+    eval_seed: int
+    fingerprint: str
 
-    @property
-    def normalised(self) -> float | None:
-        return self.reference.score(self.mean.value) if self.reference and self.mean else None
+
+@dataclasses.dataclass(frozen=True)
+class AggregateScore:
+    """One method's normalised score across datasets. `_low` and `_high` are 95% stratified bootstrap intervals."""
+
+    method: str
+    datasets: int
+    all_have_references: bool
+    iqm: float
+    iqm_low: float | None
+    iqm_high: float | None
+    mean: float
+    mean_low: float | None
+    mean_high: float | None
+    median: float
+    median_low: float | None
+    median_high: float | None
+    optimality_gap: float
+    optimality_gap_low: float | None
+    optimality_gap_high: float | None
 
 
-class Scores:
-    def __init__(self, study: Study, scales: Mapping[Task, Scale]) -> None:
-        self.study, self.scales = study, scales
-        self.kind = "final" if study.choice == "final" else "best-checkpoint"
-        self.rows = [self._score(cell) for task in study.tasks for cell in study.ranked(task)]
+def score_kind(results: Results) -> str:
+    return "best-checkpoint" if results.best else "final"
 
-    def _score(self, cell: Cell) -> Score:
-        values, scale = cell.scores(self.study.choice), self.scales.get(cell.task)
-        estimates = [estimate(statistic, [values]) if len(values) else None for statistic in (mean, interquartile_mean)]
-        reference = scale if scale and scale.reference else None
-        return Score(cell, len(values), estimates[0], estimates[1], self.study.missing_seeds(cell), reference)
 
-    def records(self) -> list[dict[str, Any]]:
-        """Unrounded, for CSV and JSON."""
-        records = []
-        for row in self.rows:
-            task = row.cell.task
-            record: dict[str, Any] = {"dataset": task.label, "method": row.cell.method.label, "score": self.kind}
-            record["seeds"] = row.seeds
-            for name, found in (("mean", row.mean), ("iqm", row.iqm)):
-                record |= dict(zip((name, f"{name}_low", f"{name}_high"), found or [None] * 3, strict=True))
-            records.append(record | {
-                "dataset_mean_return": task.data_return,
-                "normalized_score": row.normalised,
-                "reference": row.reference and row.reference.reference,
-                "missing_seeds": ", ".join(row.missing),
-                "eval_episodes": task.episodes,
-                "eval_seed": task.seed,
-                "fingerprint": task.dataset.fingerprint,
-            })  # fmt: skip
-        return records
+def method_score(results: Results, cell: Cell) -> MethodScore:
+    returns = cell.scores()
+    reference = cell.task.reference
+    mean: tuple = (None, None, None)
+    iqm = mean
+    if len(returns):
+        mean = estimate(statistics.mean, [returns])
+        iqm = estimate(statistics.interquartile_mean, [returns])
+    return MethodScore(
+        dataset=cell.task.label,
+        method=cell.method.label,
+        score=score_kind(results),
+        seeds=len(returns),
+        **_with_bounds("mean", mean),
+        **_with_bounds("iqm", iqm),
+        dataset_mean_return=cell.task.data_return,
+        normalized_score=reference.score(mean[0]) if reference and len(returns) else None,
+        reference=reference.reference if reference else None,
+        missing_seeds=", ".join(results.missing_seeds(cell)),
+        eval_episodes=cell.task.episodes,
+        eval_seed=cell.task.eval_seed,
+        fingerprint=cell.task.dataset.fingerprint,
+    )
 
-    def table(self) -> Table:
-        columns = {
-            "Dataset": [row.cell.task.label for row in self.rows],
-            "Method": [row.cell.method.label for row in self.rows],
-            "Seeds": [str(row.seeds) for row in self.rows],
-            f"Mean {self.kind} return": [interval(row.mean) for row in self.rows],
-            "IQM": [interval(row.iqm) for row in self.rows],
-            "Data's mean": [number(row.cell.task.data_return) for row in self.rows],
+
+def _with_bounds(name: str, values: tuple) -> dict:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+
+
+class Aggregates:
+    """Only methods with a score on every dataset have one, since leaving out a hard dataset would flatter a method."""
+
+    def __init__(self, results: Results) -> None:
+        self.tasks = [task for task in results.scored_tasks() if task.scale]
+        self.all_have_references = all(task.reference for task in self.tasks)
+        self.scores: dict[Method, list[np.ndarray]] = {}
+        self.notes: list[str] = []
+        if not are_separate_datasets(self.tasks):
+            self.notes.append("There is no aggregate, since one dataset is here more than once.")
+        elif self.tasks:
+            self._collect(results)
+        self.spans_datasets = bool(self.scores) and len(self.tasks) > 1
+        self.estimates: dict[str, dict[Method, Estimate]] = {
+            name: {method: estimate(statistic, scores) for method, scores in self.scores.items()}
+            for name, statistic in STATISTICS.items()
         }
-        if any(row.normalised is not None for row in self.rows):
-            columns["Normalised"] = [number(row.normalised) for row in self.rows]
-        rates = [row.cell.scores(self.study.choice, SUCCESS_RATE) for row in self.rows]
-        if any(map(len, rates)):
-            columns["Success rate"] = [f"{rounded(100 * r.mean(), 1)}%" if len(r) else NOTHING for r in rates]
-        numbers = range(2, len(columns))
-        if any(row.missing for row in self.rows):
-            columns["Missing seeds"] = [some(row.missing) for row in self.rows]
-        which = (
-            "its last policy"
-            if self.study.choice == "final"
-            else "its best checkpoint, picked on the same episodes that score it, which flatters it"
-        )
-        caption = (
-            f"A run's score is the mean undiscounted return of {which}. Only finished runs count. IQM is the "
-            f"interquartile mean. Brackets are 95% bootstrap intervals over seeds ({RESAMPLES:,} resamples); they "
-            "run narrow below about ten seeds, and one seed gives none."
-        )
-        return Table(list(columns), list(zip(*columns.values(), strict=True)), numbers, caption=caption)
 
-    def protocol(self) -> list[str]:
-        """How each dataset's runs were scored."""
-        return [
-            f"{task.label} (content {task.dataset.fingerprint[:12]}): {self._protocol_of(task)}"
-            for task in self.study.tasks
-        ]
+    def _collect(self, results: Results) -> None:
+        incomplete = []
+        for method, returns in results.scores().items():
+            scores = [task.scale.score(returns[task]) for task in self.tasks if task.scale and task in returns]
+            if len(scores) == len(self.tasks):
+                self.scores[method] = scores
+            elif returns:
+                incomplete.append(method.label)
+        if incomplete:
+            self.notes.append(
+                f"An aggregate needs a score on every dataset, so there is none for {abbreviated(incomplete)}."
+            )
+        left_out = abbreviated([task.label for task in results.tasks if task not in self.tasks])
+        if self.scores and left_out:
+            self.notes.append(f"Aggregates leave out {left_out}, where there is no score or every return is equal.")
 
-    def _protocol_of(self, task: Task) -> str:
-        if not (task.episodes and task.environment):
-            return "not evaluated."
-        text = f"{task.episodes} episodes of {task.environment.get('id')}, reset seeds from {task.seed}."
-        if task.dataset.names_another_maze:
-            maze = "that spec's maze" if task.in_another_maze else "the data's maze"
-            text += f" The dataset's evaluation spec has other walls than its data; these runs were scored in {maze}."
-        if task.horizon:
-            text += (
-                f" An evaluation stops at {task.horizon:,} steps, so the data's mean is over the first "
-                f"{task.horizon:,} of each episode."
-            )
-        if scale := self.scales.get(task):
-            source = (
-                f"from {scale.reference}" if scale.reference else "the range of returns seen, for lack of a reference"
-            )
-            text += f" Normalised 0 is {number(scale.low)} and 100 is {number(scale.high)}, {source}."
-        return text
+    def of(self, method: Method) -> AggregateScore:
+        values = {}
+        for name, estimates in self.estimates.items():
+            values |= _with_bounds(name.lower().replace(" ", "_"), estimates[method])
+        return AggregateScore(method.label, len(self.tasks), self.all_have_references, **values)

@@ -46,21 +46,25 @@ def interquartile_mean(scores: Scores) -> np.ndarray:
     count = values.shape[-1]
     weights = np.concatenate([np.full(task.shape[-1], count / len(scores) / task.shape[-1]) for task in scores])
     order = values.argsort(axis=-1)
+    # Laid end to end in order, each run covers a stretch as long as its weight. It counts for the part that is not cut.
     ends = weights[order].cumsum(axis=-1)
+    starts = ends - weights[order]
     cut = count // 4
-    kept = ends.clip(cut, count - cut) - (ends - weights[order]).clip(cut, count - cut)
+    kept = ends.clip(cut, count - cut) - starts.clip(cut, count - cut)
     return (np.take_along_axis(values, order, axis=-1) * kept).sum(axis=-1) / kept.sum(axis=-1)
 
 
 def probability_of_improvement(first: Scores, second: Scores) -> np.ndarray:
     """That a run of the first beats a run of the second on a task picked at random. A tie counts as half."""
-    signs = [np.sign(x[..., :, None] - y[..., None, :]).mean(axis=(-1, -2)) for x, y in zip(first, second, strict=True)]
-    return (np.mean(signs, axis=0) + 1) / 2
+    differences = [x[..., :, None] - y[..., None, :] for x, y in zip(first, second, strict=True)]
+    mean_signs = [np.sign(task).mean(axis=(-1, -2)) for task in differences]
+    return (np.mean(mean_signs, axis=0) + 1) / 2
 
 
 def estimate(statistic: Callable[..., np.ndarray], *samples: Scores) -> Estimate:
+    value = float(statistic(*samples))
     bounds = _bootstrap(statistic, *samples)
-    return Estimate(float(statistic(*samples)), *(() if bounds is None else bounds.tolist()))
+    return Estimate(value) if bounds is None else Estimate(value, *bounds.tolist())
 
 
 def performance_profile(scores: Scores, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
@@ -77,10 +81,10 @@ def _bootstrap(statistic: Callable[..., np.ndarray], *samples: Scores) -> np.nda
     if any(len(task) < 2 for scores in samples for task in scores):
         return None
     rng = np.random.default_rng(0)
-    draws = [
-        statistic(*([rng.choice(task, (_BLOCK, len(task))) for task in scores] for scores in samples))
-        for _ in range(RESAMPLES // _BLOCK)
-    ]
+    draws = []
+    for _ in range(RESAMPLES // _BLOCK):
+        resampled = [[rng.choice(task, (_BLOCK, len(task))) for task in scores] for scores in samples]
+        draws.append(statistic(*resampled))
     return np.percentile(np.concatenate(draws), [2.5, 97.5], axis=0)
 
 
@@ -93,11 +97,12 @@ def permutation_p_value(statistic: Callable[[Scores], np.ndarray], first: Scores
     if len(pooled) == 1 and math.comb(len(pooled[0]), len(first[0])) <= RESAMPLES:
         runs = range(len(pooled[0]))
         splits = itertools.combinations(runs, len(first[0]))
-        dealt = [pooled[0][np.array([[*split, *(run for run in runs if run not in split)] for split in splits])]]
+        orders = [[*split, *(run for run in runs if run not in split)] for split in splits]
+        dealt = [pooled[0][np.array(orders)]]
     else:
         rng = np.random.default_rng(0)
         dealt = [np.vstack([task, rng.permuted(np.tile(task, (RESAMPLES, 1)), axis=1)]) for task in pooled]
-    halves = [np.split(task, [len(own)], axis=1) for task, own in zip(dealt, first, strict=True)]
+    halves = [np.split(task, [len(real)], axis=1) for task, real in zip(dealt, first, strict=True)]
     # Either way, row 0 is the real split.
     differences = np.abs(statistic([half[0] for half in halves]) - statistic([half[1] for half in halves]))
     rounding = 1e-12 * max(np.abs(task).max() for task in pooled)

@@ -1,51 +1,44 @@
-"""From run folders to report files."""
+"""From results to files. Each file's suffix chooses its format, and all of them are written or none."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.files import write_all
-from offline_rl._report.findings import Findings, Options
-from offline_rl._report.latex import warn_of_code_points
-from offline_rl._report.table_formats import TABLE_FORMATS
+from offline_rl._report import figures, sections
+from offline_rl._report.render import data, html, latex, markdown, pdf
+from offline_rl._report.tables import Tables, protocol
 
-DOCUMENT_FORMATS = (".html", ".pdf")
-DATA_FORMATS = (".csv", ".parquet")
+Files = list[tuple[Path, str | bytes]]
 
 
-def write_report(
-    paths: Sequence[Path], outputs: Sequence[Path], figures: Path | None, data: Path | None, options: Options
-) -> tuple[Findings, list[Path]]:
-    """Write every file or none. Each one's suffix chooses its format."""
-    for output in outputs:
-        _require_suffix(output, (*DOCUMENT_FORMATS, *TABLE_FORMATS))
-    if data:
-        _require_suffix(data, DATA_FORMATS)
-    if figures and figures.exists() and not figures.is_dir():
-        raise OfflineRLError(f"--figures takes a folder, and {figures} is a file. Name another.")
-    suffixes = {output.suffix.lower() for output in outputs}
-    if options.title and suffixes <= {".csv"}:
-        warn("--title has no effect, since only a page, a PDF, Markdown and LaTeX have a title.")
+@dataclasses.dataclass(frozen=True)
+class Outputs:
+    reports: Sequence[Path]
+    figures: Path | None
+    data: Path | None
+    long: bool
+    title: str | None
 
-    findings = Findings(paths, options)
-    for warning in findings.warnings:
-        warn(warning)
-    tables = {suffix: as_format(findings) for suffix, as_format in TABLE_FORMATS.items()}
-    if ".tex" in suffixes:
-        warn_of_code_points(tables[".tex"])
-    contents = tables | _documents(findings, tables, suffixes)
-    files = [(output, contents[output.suffix.lower()]) for output in outputs]
-    if figures:
-        files += _figures(findings, figures)
-    if data:
-        from offline_rl._report import tidy
+    def __post_init__(self) -> None:
+        for path in self.reports:
+            _require_suffix(path, [".html", ".pdf", ".csv", ".md", ".tex"])
+        if self.data:
+            _require_suffix(self.data, [".csv", ".parquet"])
+        if self.figures and self.figures.exists() and not self.figures.is_dir():
+            raise OfflineRLError(f"--figures takes a folder, and {self.figures} is a file. Name another.")
+        if self.title and self.suffixes <= {".csv"}:
+            warn("--title has no effect, since only a page, a PDF, Markdown and LaTeX have a title.")
 
-        as_format = tidy.as_csv if data.suffix.lower() == ".csv" else tidy.as_parquet
-        files.append((data, as_format(findings.study, findings.scales)))
-    _require_separate([path for path, _ in files], options)
-    write_all(dict(files))
-    return findings, [path for path, _ in files]
+    @property
+    def suffixes(self) -> set[str]:
+        return {path.suffix.lower() for path in self.reports}
+
+    @property
+    def has_document(self) -> bool:
+        return bool(self.suffixes & {".html", ".pdf"})
 
 
 def _require_suffix(path: Path, known: Sequence[str]) -> None:
@@ -53,47 +46,59 @@ def _require_suffix(path: Path, known: Sequence[str]) -> None:
         raise OfflineRLError(f"Cannot tell what to write to {path}. End its name with one of {', '.join(known)}.")
 
 
-def _require_separate(outputs: Sequence[Path], options: Options) -> None:
-    taken = {Path(path).resolve() for path in (options.references, *options.published) if path}
-    for output in outputs:
-        if output.resolve() in taken:
-            raise OfflineRLError(f"{output} is named twice, so one file would replace the other. Rename one.")
-        taken.add(output.resolve())
+def write_report(tables: Tables, outputs: Outputs, default_title: str, inputs: Sequence[Path]) -> list[Path]:
+    """`inputs` are the user's own files, which no output may replace."""
+    with figures.house_style():
+        contents = _contents(tables, outputs, outputs.title or default_title)
+        files: Files = [(path, contents[path.suffix.lower()]) for path in outputs.reports]
+        if outputs.figures:
+            files += _figure_files(tables, outputs.figures)
+    if outputs.data:
+        files.append((outputs.data, data.tidy_file(tables.results, outputs.data.suffix.lower())))
+    taken = {path.resolve() for path in inputs}
+    for path, _ in files:
+        if path.resolve() in taken:
+            raise OfflineRLError(f"{path} is named twice, so one file would replace the other. Rename one.")
+        taken.add(path.resolve())
+    write_all(dict(files))
+    return [path for path, _ in files]
 
 
-def _documents(findings: Findings, tables: dict[str, str], suffixes: set[str]) -> dict[str, str | bytes]:
-    if suffixes.isdisjoint(DOCUMENT_FORMATS):
-        return {}
-    from offline_rl._report.charts import styled
-    from offline_rl._report.document import document
-    from offline_rl._report.page import as_html
-    from offline_rl._report.pdf import as_pdf
-
-    contents: dict[str, str | bytes] = {}
-    with styled():
-        blocks = document(findings)
-        if ".html" in suffixes:
-            downloads = {f"scores{suffix}": text for suffix, text in tables.items()}
-            contents[".html"] = as_html(blocks, findings.title, downloads)
-        if ".pdf" in suffixes:
-            contents[".pdf"] = as_pdf(blocks, findings.title)
+def _contents(tables: Tables, outputs: Outputs, title: str) -> dict[str, str | bytes]:
+    """By suffix. The page offers the three formats of tables as downloads, so those are always made."""
+    blocks = sections.document(tables, title) if outputs.has_document else []
+    warnings = list(tables.results.warnings())
+    protocols = list(map(protocol, tables.results.tasks))
+    shown = tables.alone(outputs.long)
+    with_long = shown if outputs.long else [*shown, tables.long]
+    texts = {
+        ".csv": data.scores_csv(tables),
+        ".md": markdown.as_markdown(with_long, outputs.title, warnings, protocols),
+        ".tex": latex.as_latex(shown, outputs.title, [*(f"Warning: {text}" for text in warnings), *protocols]),
+    }
+    code_point = latex.CODE_POINT.search(texts[".tex"])
+    if code_point and ".tex" in outputs.suffixes:
+        character = chr(int(code_point[1], 16))
+        warn(f"pdflatex has no {character!r}, so the LaTeX table has {code_point[0]} for it, and so for others.")
+    contents: dict[str, str | bytes] = dict(texts)
+    if ".html" in outputs.suffixes:
+        contents[".html"] = html.as_html(blocks, title, {f"scores{suffix}": text for suffix, text in texts.items()})
+    if ".pdf" in outputs.suffixes:
+        contents[".pdf"] = pdf.as_pdf(blocks, title)
     return contents
 
 
-def _figures(findings: Findings, folder: Path) -> list[tuple[Path, str | bytes]]:
-    from offline_rl._report.charts import saved, styled
-    from offline_rl._report.figures import aggregate_figures, curve_figures
-
-    with styled():
-        charts = aggregate_figures(findings) | curve_figures(findings)
-        files: dict[Path, str | bytes] = {
-            folder / f"{name}.{kind}": saved(chart.figure, kind)
-            for name, chart in charts.items()
-            for kind in ("pdf", "svg")
-        }
-    if not files:
+def _figure_files(tables: Tables, folder: Path) -> Files:
+    charts = figures.aggregate_charts(tables.results, tables.aggregates)
+    charts |= figures.learning_curves(tables.results, tables.normalised)
+    if not charts:
         raise OfflineRLError("There are no figures to draw, since no run has been evaluated. Leave out --figures.")
-    earlier = (path for stem in ("aggregates", "profiles", "curves*") for path in folder.glob(f"{stem}.pdf"))
-    for path in sorted(set(earlier) - set(files)):
-        warn(f"These runs give no such figure as {path}, so it is from something else. Do not take it for theirs.")
-    return list(files.items())
+    for pattern in ("aggregates.pdf", "profiles.pdf", "curves*.pdf"):
+        for path in folder.glob(pattern):
+            if path.stem not in charts:
+                warn(f"These runs give no such figure as {path}, so it is from something else.")
+    return [
+        (folder / f"{name}.{kind}", figures.image_bytes(chart.figure, kind))
+        for name, chart in charts.items()
+        for kind in ("pdf", "svg")
+    ]

@@ -1,25 +1,99 @@
-"""Reports and tidy tables of results."""
+"""Reports and tidy tables of results. Nothing here imports torch."""
 
-from __future__ import annotations
-
+import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Literal
 
-if TYPE_CHECKING:
-    from os import PathLike
+import pyarrow
 
-    import pyarrow
+from offline_rl._core.console import warn
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._report.references import read_published, set_scales
+from offline_rl._report.render.data import tidy_table
+from offline_rl._report.render.text import as_plain_text
+from offline_rl._report.results import Results
+from offline_rl._report.scores import AggregateScore, MethodScore
+from offline_rl._report.tables import Tables
+from offline_rl._report.write import Outputs, write_report
+from offline_rl.api._arguments import PathLike, as_paths, optional_path
+
+__all__ = ["AggregateScore", "MethodScore", "Report", "report", "results"]
 
 
-__all__ = ["results"]
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What `report` worked out, and the files that it wrote."""
+
+    files: tuple[Path, ...]
+    scores: tuple[MethodScore, ...]
+    aggregates: tuple[AggregateScore, ...]
+    warnings: tuple[str, ...]
+    """What a reader must know before trusting the scores, such as missing seeds and damaged runs."""
+    text: str
+    """The tables, as the command prints them."""
+
+    def __repr__(self) -> str:
+        return self.text
 
 
-def results(*paths: str | PathLike[str], curves: bool = False) -> pyarrow.Table:
+def report(
+    *paths: PathLike | Iterable[PathLike],
+    out: PathLike | Iterable[PathLike] = "report.html",
+    pdf: bool = False,
+    figures: PathLike | None = None,
+    data: PathLike | None = None,
+    best: bool = False,
+    scale: Literal["auto", "return", "normalized"] = "auto",
+    spread: Literal["std", "interval"] = "std",
+    references: PathLike | None = None,
+    published: PathLike | Iterable[PathLike] = (),
+    long: bool = False,
+    title: str | None = None,
+) -> Report:
+    """Report on the runs at or below `paths`, which may be folders, runs, sweeps or lists of them.
+
+    `out` names files that end in .html, .pdf, .csv, .md or .tex; `out=()` writes none. `pdf` adds a PDF beside the
+    first. `figures` is a folder for the figures, and `data` a .csv or .parquet file for the table of `results`.
+    `best` scores each run's best checkpoint instead of its last. `references` is a CSV file of the returns that score
+    0 and 100, and `published` is "corl" or CSV files of others' scores. All files are written, or none.
+    """
+    if scale not in ("auto", "return", "normalized") or spread not in ("std", "interval"):
+        raise OfflineRLError("scale must be 'auto', 'return' or 'normalized', and spread 'std' or 'interval'.")
+    reports = as_paths(out)
+    if pdf and not reports:
+        raise OfflineRLError("pdf=True writes beside the first file of `out`, which is empty. Name a file there.")
+    if pdf and reports[0].suffix:
+        reports.append(reports[0].with_suffix(".pdf"))
+    outputs = Outputs(list(dict.fromkeys(reports)), optional_path(figures), optional_path(data), long, title)
+    shaping = {"--scale": scale != "auto" and not figures, "--spread": spread != "std", "--published": published}
+    for flag, is_given in shaping.items():
+        if is_given and long and not outputs.has_document:
+            warn(f"{flag} shapes the table with methods across, and these outputs have only the long one.")
+
+    folders = as_paths(*paths)
+    runs = Results(folders, best)
+    set_scales(runs, optional_path(references))
+    sources = as_paths(published)
+    tables = Tables(runs, read_published(list(map(str, sources)), runs), scale, spread)
+    default_title = folders[0].resolve().name if len(folders) == 1 else "offline-rl report"
+    files = write_report(tables, outputs, default_title, inputs=sources + as_paths(references or ()))
+    warnings = tuple(runs.warnings())
+    for warning in warnings:
+        warn(warning)
+    aggregates = tuple(map(tables.aggregates.of, tables.aggregates.scores))
+    text = "\n\n".join(map(as_plain_text, tables.alone(long)))
+    return Report(tuple(files), tuple(tables.scores), aggregates, warnings, text)
+
+
+def results(*paths: PathLike | Iterable[PathLike], curves: bool = False) -> pyarrow.Table:
     """The runs at or below `paths` as a tidy table: one row a run, with its method, seed, scores and settings.
 
     With `curves`, there is one row for each run and logged step, with a column for each metric.
-    `.to_pandas()` and `polars.from_arrow` take the result. `offline-rl report --data FILE` writes the same table.
+    `.to_pandas()` and `polars.from_arrow` take the result.
     """
-    from offline_rl._report.tidy import read_results
-
-    return read_results([Path(path) for path in paths], curves)
+    runs = Results(as_paths(*paths))
+    set_scales(runs, references=None)
+    for folder, reason in runs.damaged.items():
+        warn(f"{folder} cannot be read, so its row is empty. {reason}")
+    return tidy_table(runs, curves)

@@ -14,7 +14,6 @@ from offline_rl import algorithms
 from offline_rl._auto.preset import resolve_on_data
 from offline_rl._auto.survey import survey_of
 from offline_rl._replay.returns import extreme_rewards, value_limits
-from offline_rl._report.study import Study
 from offline_rl._runs.run import Run
 from offline_rl._schema.dataset_ids import EMBEDDED_ID
 from offline_rl._settings.registry import WITHOUT_AUTO
@@ -212,7 +211,7 @@ def test_collapse_is_told_from_noise_and_shown_in_status_and_the_report(cli, ret
 
     assert found is None if said is None else said in found and "--preset auto" in found
     assert ("collapsed" in cli("status", RUN).ok().out) == bool(said)
-    assert ("collapsed" in " ".join(Study([RUN], "final").warnings())) == bool(said)
+    assert ("collapsed" in " ".join(offline_rl.report(RUN, out=()).warnings)) == bool(said)
 
 
 def test_train_flags_a_collapse_as_it_happens_and_at_its_end(cli, monkeypatch):

@@ -39,7 +39,7 @@ def test_point_estimates_equal_rliables(seeds, tasks):
         (interquartile_mean, metrics.aggregate_iqm, 1),
         (median, metrics.aggregate_median, 1),
         (optimality_gap, lambda x: metrics.aggregate_optimality_gap(x, gamma=100), 1),
-        (probability_of_improvement, metrics.probability_of_improvement, 2),
+        pytest.param(probability_of_improvement, metrics.probability_of_improvement, 2, marks=pytest.mark.slow),
     ],
 )
 def test_intervals_equal_rliables_within_resampling_noise(ours, theirs, samples):
@@ -48,14 +48,15 @@ def test_intervals_equal_rliables_within_resampling_noise(ours, theirs, samples)
     scores = {"": matrices if samples == 2 else matrices[0]}
     low, high = library.get_interval_estimates(scores, theirs, reps=3000)[1][""].ravel()
 
-    found = estimate(ours, *(list(one.T) for one in matrices))
+    bounds = estimate(ours, *(list(sample.T) for sample in matrices))
 
-    assert (found.low, found.high) == pytest.approx((low, high), abs=0.06 * (high - low))
+    assert (bounds.low, bounds.high) == pytest.approx((low, high), abs=0.06 * (high - low))
 
 
 def test_task_with_more_seeds_weighs_no_more():
     scores = [np.zeros(2), np.ones(6)]
-    assert mean(scores) == 0.5 and interquartile_mean(scores) == pytest.approx(0.5)
+    assert mean(scores) == 0.5
+    assert interquartile_mean(scores) == pytest.approx(0.5)
 
 
 def test_one_seed_gives_no_interval():

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pypdf
 
+import offline_rl
 from offline_rl._runs.methods import NamedMethod, write_method
 from offline_rl._runs.run import Run
 from offline_rl._schema.dataset_ids import EMBEDDED_ID
@@ -29,9 +30,10 @@ def _embedded():
 def make_run(returns, algorithm="iql", state="finished", name=None, data=None, reason=None, **overrides):
     """A run folder with chosen returns, at updates 10, 20 and so on. `method` is a name, and `tuned` what it tuned."""
     method, tuned, metrics, attempt = (overrides.pop(key, {}) for key in ("method", "tuned", "metrics", "attempt"))
+    automatic = overrides.pop("automatic", ())
     dataset = _embedded().model_copy(update=data or {})
     settings = resolve(algorithm, {"steps": 20, "dataset": dataset.dataset_id} | overrides | tuned)
-    run = Run.create(Path("runs") / (name or f"r{next(_numbers):04}"), settings, dataset)
+    run = Run.create(Path("runs") / (name or f"r{next(_numbers):04}"), settings, dataset, automatic=automatic)
     values = metrics or {"train/td_loss": 1.0, "eval/predicted_q": 30.0, "eval/discounted_return": 50.0}
     run.metrics.replace([{"step": 10 * n, "eval/return": value} | values for n, value in enumerate(returns, 1)])
     run.attempts.replace([{"step": 0, "device": "cpu", "threads": 1, "versions": {"python": "3"}} | attempt])
@@ -53,13 +55,27 @@ def dataset(name, reference=None, returns=None, **changes):
     return {"dataset_id": name, "fingerprint": hashlib.sha256(name.encode()).hexdigest()} | changes
 
 
-def scores(cli, *arguments):
-    return cli("report", "runs", "--out", "scores.csv", "--json", *arguments).json()["scores"]
+A = dataset("lab/a-v0", (0, 200))
+B = dataset("lab/b-v0", (-100, 0))
+FIVE = np.arange(-2.0, 3)  # Their standard deviation is 1.58.
 
 
-def markdown(cli, *arguments):
+def write_namesakes():
+    """Two algorithms that differ in their code, and have the same file name and class name."""
+    for folder in ("one", "two"):
+        Path(folder).mkdir()
+        source = f"from offline_rl.algorithms import BC\n\nclass Idea(BC):\n    version = {folder!r}\n"
+        Path(folder, "idea.py").write_text(source)
+    return ["one/idea.py:Idea", "two/idea.py:Idea"]
+
+
+def scores(**options):
+    return offline_rl.report("runs", out=(), **options).scores
+
+
+def markdown(**options):
     """The first table as {row: {column: cell}}, and the text below it."""
-    cli("report", "runs", "--out", "table.md", *arguments).ok()
+    offline_rl.report("runs", out="table.md", **options)
     table, _, below = Path("table.md").read_text().partition("\n\n")
     header, _, *rows = (line[2:-2].split(" | ") for line in table.splitlines())
     return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in rows}, below
@@ -92,5 +108,6 @@ def compiled(body, packages="booktabs,graphicx"):
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", "paper.tex"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stdout
-    assert "Float too large" not in done.stdout and "Missing character" not in Path("paper.log").read_text("latin-1")
+    assert "Float too large" not in done.stdout
+    assert "Missing character" not in Path("paper.log").read_text("latin-1")
     return pdf_text("paper.pdf")

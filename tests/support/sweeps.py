@@ -1,5 +1,6 @@
 """Sweeps whose plans matter and whose training does not."""
 
+from pathlib import Path
 from unittest import mock
 
 
@@ -12,6 +13,12 @@ def prepare(cli, *arguments):
 
     with mock.patch("offline_rl._launch.sweep.supervise", finish):
         return cli("submit", *arguments, "--local", "--json").json()
+
+
+def snapshot():
+    """Every file and folder here, with the content of each file. Locks hold nothing."""
+    paths = [path for path in Path().rglob("*") if path.name != ".lock" and "__pycache__" not in path.parts]
+    return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
 def plan_of(cli, *arguments):

@@ -9,7 +9,7 @@ import torch
 
 import offline_rl
 from offline_rl._replay.experience_files import saved_steps
-from offline_rl._report.provenance import command_of
+from offline_rl._report.provenance import reproducing_command
 from offline_rl._runs.run import Run
 from offline_rl._settings.resolve import resolve
 from offline_rl._sources.fetch import fetch
@@ -122,7 +122,7 @@ def test_fine_tuned_run_stands_alone_and_its_report_says_how_to_repeat_it(cli, n
     assert {row["method"] for row in scores} == {name, f"{name}+finetune"}
     shutil.rmtree("runs/start")
     tuned = Run.open(Path("runs/tuned"))
-    first, second = (shlex.split(part)[1:] for part in command_of(tuned).split(" && "))
+    first, second = (shlex.split(part)[1:] for part in reproducing_command(tuned).split(" && "))
     cli(*first).ok()
     cli(*second, "--out", RUN).ok()
     assert outcome(RUN) == outcome(tuned.path)

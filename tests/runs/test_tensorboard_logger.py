@@ -1,42 +1,17 @@
-"""Every run's settings, scores and curves, as a tidy table and in TensorBoard."""
+"""A run's metrics in TensorBoard."""
 
-import csv
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from pyarrow import parquet
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator as PlainReader
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as ServersReader
 
 from offline_rl._core.errors import OfflineRLError
-from offline_rl._report.tidy import read_results
 from offline_rl._runs import tensorboard_logger as tensorboard_mirror
 from offline_rl._runs.tensorboard_logger import mirrored, require_tensorboard
 from tests.support.commands import wait_until
-from tests.support.results import dataset, make_run
-
-
-def test_tidy_table_has_every_runs_settings_scores_and_curves(cli):
-    make_run([150, 100], data=dataset("a", (0, 200)), method="=IQL", tuned={"expectile": 0.9}, seed=7)
-    make_run([3], "cql", state="stopped", metrics={"train/own": 0.1 + 0.2})
-    make_run([], "bc", state="new")
-
-    runs = read_results([Path("runs")], curves=False).to_pydict()
-    cli("report", "runs", "--out", "t.csv", "--data", "all.parquet").ok()
-    cli("report", "runs", "--out", "t.csv", "--data", "all.csv").ok()
-
-    assert (runs["method"], runs["seed"]) == (["=IQL", "cql", "bc"], [7, 0, 0])
-    assert runs["state"] == ["finished", "stopped", "waiting"]
-    assert [runs[key][0] for key in ("final_return", "best_return", "normalized_score")] == [100, 150, 50]
-    assert (runs["settings/expectile"], runs["settings/reward_scale"]) == ([0.9, None, None], ["auto", "1", None])
-    curves = parquet.read_table("all.parquet")
-    assert curves.equals(read_results([Path("runs")], curves=True))
-    assert curves.to_pandas().groupby("method")["eval/return"].max().dropna().to_dict() == {"=IQL": 150, "cql": 3}
-    assert curves["step"].to_pylist() == [10, 20, 10, None]
-    rows = list(csv.DictReader(Path("all.csv").read_text().splitlines()))
-    assert (len(rows), rows[0]["method"], float(rows[2]["train/own"])) == (4, "'=IQL", 0.1 + 0.2)
+from tests.support.results import make_run
 
 
 def in_tensorboard(run, metric="eval/return"):

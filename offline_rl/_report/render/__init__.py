@@ -1,0 +1,1 @@
+"""One module for each format. Each turns blocks into a file's content, and keeps users' text as text."""
