@@ -44,7 +44,7 @@ class RunResult:
         self.tuned = [key for key in named.tuned if key in self.recipe and key != "algorithm"] if named else []
 
         rows = run.metrics.read()
-        if rows and not self.status.updated:
+        if rows and rows[-1]["step"] == self.settings.steps and not self.status.updated:
             raise OfflineRLError(f"{run.path} has no readable status.json. `offline-rl resume` writes it again.")
         self.was_evaluated = any(RETURN in row and row["step"] == self.settings.steps for row in rows)
         self.curves: dict[str, dict[int, float]] = {}
@@ -53,7 +53,7 @@ class RunResult:
                 if metric != "step" and isinstance(value, int | float) and math.isfinite(value):
                     self.curves.setdefault(metric, {})[row["step"]] = value
 
-        self.state = "waiting" if self.status.state == "new" else self.status.state
+        self.state: str = "waiting" if self.status.state == "new" else self.status.state
         if self.state == "running" and not run.is_training():
             self.state = "killed"
 

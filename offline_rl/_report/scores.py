@@ -131,7 +131,7 @@ class Aggregates:
             self.notes.append(f"Aggregates leave out {left_out}, where there is no score or every return is equal.")
 
     def of(self, method: Method) -> AggregateScore:
-        values = {}
+        values: dict = {}
         for name, estimates in self.estimates.items():
             values |= _with_bounds(name.lower().replace(" ", "_"), estimates[method])
         return AggregateScore(method.label, len(self.tasks), self.all_have_references, **values)

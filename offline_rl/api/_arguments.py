@@ -9,7 +9,7 @@ PathLike = str | os.PathLike[str]
 
 def as_paths(*values: PathLike | Iterable[PathLike]) -> list[Path]:
     """Each value is a path, something that stands for one, such as a run, or a list of those."""
-    paths = []
+    paths: list[Path] = []
     for value in values:
         paths += [Path(value)] if isinstance(value, str | os.PathLike) else map(Path, value)
     return paths
