@@ -95,10 +95,11 @@ def main() -> None:
         policies, logger = future.result()["policies"], future.result()["logger"]
         true, verdicts = (np.array([one[key] for one in policies]) for key in ("true", "verdict"))
         figures = [
-            (one["expected_return"]["value"], one["simulated"]["pessimistic"], one["estimate"]) for one in policies
+            (one["expected_return"]["value"], one["simulated"]["pessimistic"], one["fitted_q"]["value"])
+            for one in policies
         ]
         gain = (true - logger["real"]["value"]) / np.ptp(true)
-        silent = (verdicts != "worse") & np.array([one["warnings"] == one["fitted_q_warnings"] for one in policies])
+        silent = (verdicts != "worse") & np.array([not one["warnings"] for one in policies])
         counts = (verdicts == "better", gain < 0), (silent, gain < -FAR), (verdicts == "better", gain > FAR)
         row(
             name.partition("/")[2].removesuffix("-v0") + " (held out)" * DATASETS[name][2],

@@ -1,21 +1,21 @@
-"""Commands for trained policies."""
+"""The commands `eval` and `export-policy`."""
 
-import dataclasses
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from offline_rl._cli.shared import Json, WhichPolicy, one_or_many, show
+from offline_rl._cli.shared import Json, WhichPolicy, aligned, show
 from offline_rl._core.console import amount, note, warn
-from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.errors import OfflineRLError, first_line
 
 if TYPE_CHECKING:
-    from offline_rl._inference.scoring import Protocol
-    from offline_rl._runs.run import Run
+    from offline_rl.api.evaluation import Interval, ModelEstimate, Ranking, Score
 
 app = typer.Typer()
 
+LOGGER = "the logging policy"
 Acting = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="A setting that only acting reads, as target_return. Repeatable."),
@@ -34,93 +34,50 @@ def evaluate(
     ] = None,
     video: Annotated[Path | None, typer.Option(metavar="FILE", help="Film the first episode, as .mp4 or .gif.")] = None,
     env: Annotated[str | None, typer.Option(metavar="ID", help="Score in this Gymnasium environment instead.")] = None,
-    env_arguments: Annotated[
+    env_args: Annotated[
         list[str] | None, typer.Option("--env-arg", metavar="KEY=VALUE", help="For the environment. Repeatable.")
     ] = None,
     acting: Acting = None,
     offline: Annotated[bool, typer.Option("--offline", help="Estimate from the dataset alone.")] = False,
-    discount: Annotated[
-        float | None, typer.Option(help="Offline, for fitted Q evaluation. [default: the runs' own]")
-    ] = None,
+    discount: Annotated[float | None, typer.Option(help="Offline, for fitted Q. [default: the runs' own]")] = None,
     steps: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="Offline: updates that fit Q. [default: 40 / (1 - discount)]"),
+        int | None, typer.Option(min=1, metavar="N", help="Offline: updates that fit Q. [default: 40 / (1 - discount)]")
     ] = None,
     horizon: Annotated[
-        int | None,
-        typer.Option(min=1, max=100_000, metavar="N", help="Offline: judge stretches of N steps. [default: episodes]"),
+        int | None, typer.Option(min=1, metavar="N", help="Offline: judge stretches of N steps. [default: episodes]")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Score saved policies in their environment; without one, say whether each beats the logging policy."""
     from offline_rl._runs.discovery import find_runs
+    from offline_rl._settings.resolve import parse_overrides
 
-    runs = find_runs(paths)
-    flags = {"--video": video, "--episodes": episodes, "--env": env, "--env-arg": env_arguments, "--set": acting}
+    flags = {"--video": video, "--episodes": episodes, "--env": env, "--env-arg": env_args, "--set": acting}
     online_flag = next((flag for flag, value in flags.items() if value), None)
-    if not (offline or env) and (lacking := [run for run in runs if not run.record.dataset.names_environment]):
-        name = lacking[0].record.dataset.dataset_id
+    lacking = [run.record.dataset.dataset_id for run in find_runs(paths) if not run.record.dataset.names_environment]
+    if lacking and not (offline or env):
         if online_flag:
-            raise OfflineRLError(f"{name} names no environment. Leave out {online_flag}, or name one with --env.")
-        note(f"{name} names no environment, so returns are estimated from the data.")
+            raise OfflineRLError(f"{lacking[0]} names no environment. Leave out {online_flag}, or name one with --env.")
+        note(f"{lacking[0]} names no environment, so returns are estimated from the data.")
         offline = True
     if offline and online_flag:
         raise OfflineRLError(f"{online_flag} runs the environment, and --offline does not. Keep one.")
     if not offline and (steps or horizon or discount is not None):
         raise OfflineRLError("--steps, --horizon and --discount belong to the estimate from data. Add --offline.")
+
+    from offline_rl.api import evaluation
+
     if offline:
-        from offline_rl._cli.ranking_text import ranking_text, warnings_of
-        from offline_rl._ope.ranking import rank
-
-        rankings = rank(runs, policy or "all", discount, steps, seed or 0, horizon)
-        show(one_or_many(rankings), "\n\n".join(map(ranking_text, rankings)), as_json)
-        for text in (text for ranking in rankings for text in warnings_of(ranking)):
-            warn(text)
-    else:
-        from offline_rl._inference.scoring import protocol_of
-        from offline_rl._settings.resolve import parse_overrides
-
-        changes = parse_overrides(acting or [])
-        protocols = {
-            run: dataclasses.replace(protocol_of(run, episodes, seed, env, env_arguments or []), acting=changes)
-            for run in runs
-        }
-        plans = [(run, path, protocols[run]) for run in runs for path in run.saved_policies(policy or "last")]
-        results = _scores(plans, video)
-        lines = [_score_text(result, run) for result, (run, *_) in zip(results, plans, strict=True)]
-        show(one_or_many(results), "\n".join(lines), as_json)
-
-
-def _scores(plans: "list[tuple[Run, Path, Protocol]]", video: Path | None) -> list[dict[str, Any]]:
-    from offline_rl._inference.scoring import score
-
-    if not video:
-        return [score(*plan) for plan in plans]
-    from offline_rl._inference.video import record, require_writable
-
-    if len(plans) > 1:
-        raise OfflineRLError(f"--video films one policy, and {len(plans)} are named. Pass one run and one --policy.")
-    require_writable(video)
-    ((run, path, protocol),) = plans
-    record(run, protocol.dataset, path, protocol.seed, video, protocol.acting)
-    return [score(run, path, protocol) | {"video": str(video)}]
-
-
-def _score_text(result: dict[str, Any], run: "Run") -> str:
-    text = f"{result['run']}: return {amount(result['mean_return'])} ± {amount(result['std_return'])}"
-    if result["success_rate"] is not None:
-        text += f", success {result['success_rate']:.0%},"
-    data = "" if result["dataset_mean_return"] is None else f"; the data's is {run.data_return}"
-    text += f" over {result['episodes']} episodes ({result['policy']} policy, update {result['step']:,}{data})"
-    if changes := result["changed_settings"]:
-        text += f"\n  with {' '.join(f'{key}={value}' for key, value in changes.items())}"
-    if other := result["other_environment"]:
-        arguments = "".join(f" {key}={value}" for key, value in other["arguments"].items())
-        text += f"\n  in {other['id']}{arguments}, which you chose in place of the dataset's environment"
-    if reference := result["reference"]:
-        scale = f"0 is {amount(reference['low'])} and 100 is {amount(reference['high'])}, from {reference['name']}"
-        text += f"\n  normalised score {amount(result['normalized_score'])} ({scale})"
-    return text + (f"\nWrote {result['video']}" if "video" in result else "")
+        result = evaluation.estimate(
+            paths, policy or "all", discount=discount, steps=steps, horizon=horizon, seed=seed or 0
+        )
+        _show_rankings(result if isinstance(result, list) else [result], as_json)
+        return
+    options: dict[str, Any] = {"env_args": _parse_env_args(env_args or []), "settings": parse_overrides(acting or [])}
+    scores: Any = evaluation.evaluate(
+        paths, policy or "last", episodes=episodes, seed=seed, env=env, video=video, **options
+    )
+    show(_as_json(scores), "\n".join(map(_score_text, scores)), as_json)
 
 
 @app.command("export-policy")
@@ -129,16 +86,128 @@ def export_policy(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="[default: RUN/exported/policy.onnx]")] = None,
     policy: WhichPolicy = "last",
     stochastic: Annotated[bool, typer.Option("--stochastic", help="Also give the action's distribution.")] = False,
+    network_only: Annotated[
+        bool, typer.Option("--network-only", help="For a policy that searches: export its bare network, and score it.")
+    ] = False,
     acting: Acting = None,
     as_json: Json = False,
 ) -> None:
     """Write a policy as FILE.onnx and FILE.pt2 (torch.export), with a card, FILE.json."""
+    from offline_rl._settings.resolve import parse_overrides
+    from offline_rl.api import evaluation
+
+    settings = parse_overrides(acting or [])
+    export = evaluation.export_policy(
+        path, out, policy=policy, stochastic=stochastic, network_only=network_only, settings=settings
+    )
+    text = f"Wrote {export.onnx}, {export.torch_export} and {export.card} (update {export.step:,})"
+    score = export.score or {}
+    if "mean_return" in score:
+        text += f"\nThe network alone has a return of {amount(score['mean_return'])} ± {amount(score['std_return'])}."
+    elif score:
+        estimate = evaluation.Interval(**score["expected_return"] or score["fitted_q"])
+        text += f"\nThe network alone has an estimated return of {_interval(estimate)}."
+        text += f" Against {LOGGER}, {score['verdict']}: {score['reason']}."
+    files = {"onnx": str(export.onnx), "torch_export": str(export.torch_export), "card": str(export.card)}
+    show(export.details | files, text, as_json)
+
+
+def _parse_env_args(words: list[str]) -> dict[str, Any]:
+    """A value is JSON where it reads as such, in any letter case for true, false and null, and text otherwise."""
+    constants = {"true": "true", "false": "false", "null": "null", "none": "null"}
+    values: dict[str, Any] = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not (key and equals) or key in values:
+            fault = f"{key} is given twice" if key and equals else f"{word!r} is not an argument"
+            raise OfflineRLError(f"{fault}. Write each once, as in --env-arg g=5.")
+        try:
+            values[key] = json.loads(constants.get(text.lower(), text))
+        except (ValueError, RecursionError) as error:
+            if text.startswith(("[", "{")):
+                raise OfflineRLError(f"The value of {key} is not valid JSON ({first_line(error)}). Mend it.") from None
+            values[key] = text
+    return values
+
+
+def _as_json(results: list[Any], exclude: Any = None) -> Any:
+    """One result is printed as an object, and several as a list."""
+    from pydantic_core import to_jsonable_python
+
+    objects = [to_jsonable_python(result, exclude=exclude) for result in results]
+    return objects[0] if len(objects) == 1 else objects
+
+
+def _score_text(score: "Score") -> str:
     from offline_rl._runs.run import Run
 
-    source = (run := Run.open(path)).saved_policy(policy)
+    text = f"{score.run}: return {amount(score.mean_return)} ± {amount(score.std_return)}"
+    if score.success_rate is not None:
+        text += f", success {score.success_rate:.0%},"
+    data = "" if score.dataset_mean_return is None else f"; the data's is {Run.open(score.run).data_return}"
+    text += f" over {score.episodes} episodes ({score.policy} policy, update {score.step:,}{data})"
+    if score.changed_settings:
+        text += "\n  with " + " ".join(f"{key}={value}" for key, value in score.changed_settings.items())
+    if score.other_environment:
+        arguments = "".join(f" {key}={value}" for key, value in score.other_environment["arguments"].items())
+        text += f"\n  in {score.other_environment['id']}{arguments}, which you chose in place of the dataset's"
+    if score.reference and score.normalized_score is not None:
+        scale = f"0 is {amount(score.reference.low)} and 100 is {amount(score.reference.high)}"
+        text += f"\n  normalised score {amount(score.normalized_score)} ({scale}, from {score.reference.name})"
+    return text + (f"\nWrote {score.video}" if score.video else "")
 
-    from offline_rl._export.exporting import export
-    from offline_rl._settings.resolve import parse_overrides
 
-    facts = export(run, source, out, stochastic, parse_overrides(acting or []))
-    show(facts, "Wrote {onnx}, {torch_export} and {card} (update {step:,})".format_map(facts), as_json)
+def _show_rankings(rankings: "list[Ranking]", as_json: bool) -> None:
+    shared = {"policies": {"__all__": {"discount", "logger", "notes"}}}
+    show(_as_json(rankings, shared), "\n\n".join(map(_ranking_text, rankings)), as_json)
+    for ranking in rankings:
+        for policy in ranking.policies:
+            if policy.warnings:
+                reasons = "; ".join(policy.warnings)
+                warn(f"Do not trust the estimate of {policy.run} at update {policy.step:,}: {reasons}.")
+        doubted = [policy for policy in ranking.policies if policy.fitted_q_warnings]
+        if doubted:
+            reasons = "; ".join(dict.fromkeys(text for policy in doubted for text in policy.fitted_q_warnings))
+            warn(f"For {len(doubted)} of the policies, marked ?, fitted Q takes no part in the verdict: {reasons}.")
+
+
+def _ranking_text(ranking: "Ranking") -> str:
+    logger = ranking.logger
+    title = f"On {ranking.dataset}, over up to {logger.horizon:,} steps, against {logger.episodes:,} logged episodes:"
+    rows = [["rank", "run", "update", "return [95%]", "pessimistic", "worst tenth", "leaves the log", "verdict"]]
+    for policy in ranking.policies:
+        cells = [str(policy.rank), str(policy.run), f"{policy.step:,}", _interval(policy.expected_return)]
+        rows.append([*cells, *_risks(policy.simulated), f"{policy.verdict}: {policy.reason}"])
+    ahead = sum((policy.expected_return or logger.real).value >= logger.real.value for policy in ranking.policies)
+    rows.insert(1 + ahead, ["", LOGGER, "", _interval(logger.real), "", "", "", "what it really earned"])
+    return "\n".join([title, aligned(rows), ranking.verdict, "", _second_opinions(ranking), *ranking.notes])
+
+
+def _second_opinions(ranking: "Ranking") -> str:
+    header = ["run", "update", f"fitted Q, discount {ranking.discount}", "action distance", "unsupported"]
+    rows = []
+    footer = ""
+    for policy in ranking.policies:
+        fitted_q = _interval(policy.fitted_q) + (" ?" if policy.fitted_q_warnings else "")
+        distances = f"{policy.action_distance:.2f}", f"{policy.unsupported_share:.0%}"
+        rows.append([str(policy.run), f"{policy.step:,}", fitted_q, *distances])
+        weighted = policy.reweighted
+        if weighted:
+            rows[-1] += [_interval(weighted.importance_sampling), _interval(weighted.doubly_robust)]
+            rows[-1].append(f"{weighted.effective_sample_size:,.1f}")
+            footer = f"\nThe weights use {weighted.propensities} propensities."
+    if footer:
+        header += ["importance sampling", "doubly robust", "effective episodes"]
+    rows.append([LOGGER, "", _interval(ranking.logger.fitted_q)])
+    return "Second opinions:\n" + aligned([row + [""] * (len(header) - len(row)) for row in (header, *rows)]) + footer
+
+
+def _interval(interval: "Interval | None") -> str:
+    return f"{amount(interval.value)} [{amount(interval.low)}, {amount(interval.high)}]" if interval else ""
+
+
+def _risks(simulated: "ModelEstimate | None") -> list[str]:
+    if not simulated:
+        return ["", "", ""]
+    when = f", at step {simulated.steps_until_leaving:,}" if simulated.steps_until_leaving else ""
+    return [amount(simulated.pessimistic), amount(simulated.bad_tail), f"{simulated.leaving_share:.0%}{when}"]

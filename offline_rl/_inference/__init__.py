@@ -1,1 +1,1 @@
-"""Using a trained run: loading its policy, scoring it, filming it and recording data with it."""
+"""Using a trained run: calling its policy and its critics, scoring it, filming it and recording data with it."""

@@ -1,18 +1,23 @@
-"""The policy that `offline_rl.load_policy` returns."""
+"""What `offline_rl.load_policy` and `offline_rl.load_algorithm` return."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Stream
-from offline_rl._inference.logged_values import LoggedValues
-from offline_rl._policy.policy import PolicyModule, as_action
-from offline_rl._schema.manifest import Description
-from offline_rl._schema.spaces import SpaceField, describe
-from offline_rl._store.validation import as_stored
+from offline_rl._inference.logged_values import ValueReader, logged_action
+from offline_rl._policy.policy import PolicyModule
+from offline_rl._runs.run import Run
+from offline_rl._schema.manifest import Manifest
+from offline_rl._train.building import LoadedAlgorithm
+from offline_rl._train.requirements import store_of
+from offline_rl.algorithms import IQL, Dreamer, EfficientZero
+
+ROWS_AT_ONCE = 4096
 
 
 class Policy:
@@ -24,80 +29,167 @@ class Policy:
     uses it.
     """
 
-    def __init__(self, module: PolicyModule, columns: Sequence[str], dataset: Description | None = None) -> None:
-        self._module, self._columns = module, columns
-        self._log = LoggedValues(dataset.coding, dataset.observations) if dataset and dataset.coding else None
-        self._acts_in_environment = bool(dataset and dataset.environment)
-        self._stream, self._calls = Stream(0), 0
+    def __init__(self, module: PolicyModule, dataset: Manifest) -> None:
+        self._module = module
+        self._dataset = dataset
+        self._reader = ValueReader(dataset, "observation")
+        self._stream = Stream(0)
+        self._calls = 0
         self.reset()
 
+    def __repr__(self) -> str:
+        return f"Policy({type(self._module.actor).__name__}, trained on {self._dataset.dataset_id})"
+
     def reset(self, goal: Any = None) -> None:
-        """Call at the start of each episode. `goal` is the observation to reach, for a policy that takes one."""
+        """Call it at the start of each episode. `goal` is the observation to reach, for a policy that takes one."""
         module = self._module
-        self._state, self._lacks_goal = module.initial_state(1), module.actor.takes_goal and goal is None
+        self._state = module.initial_state(1)
+        self._lacks_goal = module.actor.takes_goal and goal is None
         if goal is not None:
             if not module.actor.takes_goal:
                 raise OfflineRLError("This policy takes no goal apart from its observation. Call reset() with none.")
-            arrays, fields = self._arrays(goal), module.observation_scaler.fields
-            if (shapes := [field.shape for field in fields]) != [array.shape for array in arrays]:
-                raise OfflineRLError(f"A goal is one observation. Give it the shape {', '.join(map(str, shapes))}.")
+            arrays = self._reader.read(goal)
+            if not self._reader.is_single(arrays):
+                shapes = ", ".join(str(field.shape) for field in self._reader.fields)
+                raise OfflineRLError(f"A goal is one observation. Give it the shape {shapes}.")
             self._state = module.with_goal(self._state, [torch.from_numpy(array)[None] for array in arrays])
-        if self._log:
-            self._log.reset()
-
-    def _arrays(self, observation: Any) -> list[np.ndarray]:
-        fields = self._module.observation_scaler.fields
-        found = self._log.stored(observation) if self._log else [self._values(observation, field) for field in fields]
-        return list(map(_checked, found, fields))
+        self._reader.reset()
 
     @torch.no_grad()
     def __call__(self, observation: Any, reward: float = 0) -> Any:
-        module, random = self._module, self._stream.at(self._calls)
-        fields, frames = module.observation_scaler.fields, module.observation_scaler.frames
         if self._lacks_goal:
             raise OfflineRLError("This policy needs a goal. Call reset(goal=OBSERVATION) first.")
-        arrays = self._arrays(observation)
+        module = self._module
+        arrays = self._reader.read(observation)
+        is_single = self._reader.is_single(arrays)
+        random = self._stream.at(self._calls)
         self._calls += 1
-        if all(array.shape == field.shape for array, field in zip(arrays, fields, strict=True)):
+        if is_single:
             rows = [torch.from_numpy(array)[None] for array in arrays]
             actions, self._state = module.step(rows, torch.tensor([float(reward)]), self._state, random)
-            return self._action(actions, is_single=True)
-        for array, field in zip(arrays, fields, strict=True):
-            row = (frames, *field.shape) if frames > 1 else field.shape
-            if array.shape != (*arrays[0].shape[:1], *row):
-                raise OfflineRLError(
-                    f"{field.label('observation')} has shape {array.shape}. Pass {field.shape} for one observation, or "
-                    f"({', '.join(map(str, ('rows', *row)))}) for a batch."
-                )
-        if module.actor.initial_state(1):
-            raise OfflineRLError("This policy has memory, so it takes one observation at a time, in their order.")
-        flat = module.observation_scaler(list(map(torch.from_numpy, arrays)))
-        action, _ = module.actor.step(flat, torch.zeros(len(flat)), {}, random, False)
-        return self._action(module.in_raw_units(flat, action), is_single=False)
-
-    def _action(self, actions: Sequence[torch.Tensor], is_single: bool) -> Any:
-        arrays, fields = [action.numpy() for action in actions], self._module.action_scaler.fields
-        if self._log and not self._acts_in_environment:
-            return self._log.action(arrays, fields, is_single)
-        return as_action([array[0, ...] for array in arrays] if is_single else arrays, fields)
-
-    def _values(self, observation: Any, field: SpaceField) -> np.ndarray:
-        try:
-            if self._columns and not field.path and hasattr(observation, "keys"):
-                return np.stack([np.asarray(observation[name], dtype=float) for name in self._columns], axis=-1)
-            return np.asarray(field.pick(observation), dtype=float)
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            wanted = ", ".join(self._columns) or field.label("observation")
-            raise OfflineRLError(f"Cannot read the observation ({error!r}). Give it numbers for {wanted}.") from None
+        else:
+            self._reader.require_batch(arrays, module.observation_scaler.frames)
+            if module.actor.initial_state(1):
+                raise OfflineRLError("This policy has memory, so it takes one observation at a time, in their order.")
+            flat = module.observation_scaler([torch.from_numpy(array) for array in arrays])
+            action, _ = module.actor.step(flat, torch.zeros(len(flat)), {}, random, False)
+            actions = module.in_raw_units(flat, action)
+        return logged_action(self._dataset, [action.numpy() for action in actions], is_single)
 
 
-def _checked(values: np.ndarray, field: SpaceField) -> np.ndarray:
-    label = field.label("observation")
-    with np.errstate(all="ignore"):
-        cast = np.array(values, dtype=field.dtype, order="C")
-    if not np.isfinite(cast).all() or (field.dtype != "float32" and (cast != values).any()):
-        raise OfflineRLError(f"{label} holds a value that is not a finite {field.dtype}. Pass it as it was logged.")
-    has_choices = field.kind not in ("box", "image") and cast.shape[cast.ndim - len(field.shape) :] == field.shape
-    if has_choices and as_stored(cast.reshape(-1, *field.shape), field)[1].any():
-        raise OfflineRLError(f"{label} holds a value outside its space, {describe([field], True)}. Check it.")
-    return cast
+class TrainedAlgorithm:
+    """A run's trained networks, on the CPU, with their values in the log's own units.
+
+    `algorithm` is the torch module, whose attributes, such as `actor` and `critics`, can also be read from this object.
+    `policy` is its `Policy`, and `step` the update that it was saved at. Observations and actions are given as a
+    `Policy` takes and gives them: one, or a batch.
+    """
+
+    def __init__(self, run: Run, loaded: LoadedAlgorithm) -> None:
+        self.algorithm = loaded.algorithm
+        self.policy = Policy(loaded.policy, run.record.dataset)
+        self.step = loaded.step
+        self._run = run
+        self._loaded = loaded
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "algorithm"), name)
+
+    def __repr__(self) -> str:
+        return f"TrainedAlgorithm({type(self.algorithm).__name__} at update {self.step:,}, from {self._run.path})"
+
+    def encode(self, observations: Any) -> Tensor:
+        """Raw observations as the networks take them: flat and normalised, [rows, size]."""
+        return self._read_observations(observations)[0]
+
+    def q(self, observations: Any, actions: Any, *, training_units: bool = False) -> np.ndarray:
+        """The discounted return that the critics expect after each action. One observation or action may serve all.
+
+        With `training_units`, the rewards stay scaled and shifted as they were in training.
+        """
+        if isinstance(self.algorithm, Dreamer | EfficientZero) or self.algorithm.needs.chunk > 1:
+            raise OfflineRLError(f"{self._run.record.algorithm} learned no value of a single action. Use v().")
+        flat, is_one_observation = self._read_observations(observations)
+        action, is_one_action = self._read_actions(actions)
+        if len(flat) != len(action) and 1 not in (len(flat), len(action)):
+            raise OfflineRLError(f"There are {len(flat):,} observations and {len(action):,} actions. Pass as many.")
+        rows = max(len(flat), len(action))
+        inputs = flat.expand(rows, -1), action.expand(rows, *action.shape[1:])
+        values = self._values(self.algorithm.predicted_value, inputs, training_units)
+        return values[0] if is_one_observation and is_one_action else values
+
+    def v(self, observations: Any, *, training_units: bool = False) -> np.ndarray:
+        """The value network's discounted return from each state; without one, Q of the policy's own action."""
+        flat, is_single = self._read_observations(observations)
+        values = self._values(self._state_value, (flat,), training_units)
+        return values[0] if is_single else values
+
+    def _state_value(self, flat: Tensor) -> Tensor | None:
+        actor = self.algorithm.actor
+        if isinstance(self.algorithm, IQL):
+            return self.algorithm.state_value(flat).view(-1)
+        if isinstance(self.algorithm, EfficientZero):
+            return self.algorithm.predicted_value(flat, actor.model.act(flat))  # Searching would change nothing.
+        action, _ = actor.step(flat, torch.zeros(len(flat)), actor.initial_state(len(flat)), Stream(0).at(0), False)
+        return self.algorithm.predicted_value(flat, action)
+
+    @torch.no_grad()
+    def _values(self, function: Callable[..., Tensor | None], inputs: tuple[Tensor, ...], unscaled: bool) -> Any:
+        parts = []
+        for rows in torch.arange(len(inputs[0])).split(ROWS_AT_ONCE):
+            part = function(*(tensor[rows] for tensor in inputs))
+            if part is None:
+                raise OfflineRLError(f"{self._run.record.algorithm} learned no value of the rewards. Train iql or cql.")
+            parts.append(part)
+        values = torch.cat(parts).double().numpy()
+        return values if unscaled else (values - self._shift_of_values()) / self._loaded.reward_scale
+
+    def _shift_of_values(self) -> float:
+        """A shift of the rewards moves a value by the shift times the discounted number of steps still to come."""
+        shift = self._loaded.reward_shift
+        if not shift:
+            return 0
+        store = None if self._run.is_online else store_of(self._run)
+        discount = self._run.settings.discount
+        if store and discount < 1 and not store.array("episodes/terminated").any():
+            return shift / (1 - discount)
+        if store and store.array("episodes/terminated").all() and (store.array("episodes/steps") == 1).all():
+            return shift
+        raise OfflineRLError(
+            f"{self._run.path} added {shift:g} to each reward, and the number of steps still to come differs from "
+            "state to state, so no formula gives its values in the log's units. Pass training_units=True."
+        )
+
+    def _read_observations(self, observations: Any) -> tuple[Tensor, bool]:
+        """A single observation counts as an episode's first, which fills a stack of frames."""
+        module = self._loaded.policy
+        reader = ValueReader(self._run.record.dataset, "observation")
+        arrays = reader.read(observations)
+        if reader.is_single(arrays):
+            return module.observe([torch.from_numpy(array)[None] for array in arrays], module.initial_state(1))[0], True
+        frames = module.observation_scaler.frames
+        if frames == 1:
+            arrays = _with_last_axis(arrays, reader)
+        reader.require_batch(arrays, frames)
+        return module.observation_scaler([torch.from_numpy(array) for array in arrays]), False
+
+    def _read_actions(self, actions: Any) -> tuple[Tensor, bool]:
+        scaler = self._loaded.policy.action_scaler
+        reader = ValueReader(self._run.record.dataset, "action")
+        arrays = reader.read(actions)
+        is_single = reader.is_single(arrays) or not any(array.ndim for array in arrays)
+        arrays = _with_last_axis([array[None] for array in arrays] if is_single else arrays, reader)
+        reader.require_batch(arrays)
+        tensors = [torch.from_numpy(array) for array in arrays]
+        if scaler.continuous_size:
+            numbers = scaler.continuous(tensors)
+            slack = 1e-3 * (scaler.high - scaler.low)
+            if ((numbers < scaler.low - slack) | (numbers > scaler.high + slack)).any():
+                raise OfflineRLError("An action lies outside the bounds that the critics learned in. Clip it to them.")
+        return scaler.to_unit(tensors), is_single
+
+
+def _with_last_axis(arrays: list[np.ndarray], reader: ValueReader) -> list[np.ndarray]:
+    """A field of one number may be given as [rows], in place of [rows, 1]."""
+    pairs = zip(arrays, reader.fields, strict=True)
+    return [array[:, None] if field.shape == (1,) and array.ndim == 1 else array for array, field in pairs]

@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+from offline_rl._ope import results as estimates
+from offline_rl._ope.results import BehaviourEstimate, Interval, PolicyEstimate
 from offline_rl._report.blocks import Block, Chart, Heading, Table, Text, interval, number, rounded
 from offline_rl._report.figures import BAND, COLOURS, GREY, PAGE_INCHES, Legend, figure_with_legend, wrapped
 from offline_rl._report.results import Results
-from offline_rl._runs import estimates
-from offline_rl._runs.estimates import Estimate, Interval, Logger
 
 MOST_ROWS = 50
 _COLOURS = {estimates.BETTER: COLOURS[2], estimates.WORSE: COLOURS[1], estimates.CANNOT_TELL: COLOURS[0]}
 
 
 class Row(NamedTuple):
-    estimate: Estimate
+    estimate: PolicyEstimate
     method: str
     seed: int
 
@@ -60,8 +60,6 @@ def _ranking(rows: Sequence[Row]) -> Iterator[Block]:
     if logger:
         returns = {"Return": _text(logger.real), "Fitted Q": _text(logger.fitted_q)}
         lines.append({"Method": "The logging policy", "Verdict": "what it really earned"} | returns)
-    else:
-        sentences.insert(0, f"The logged policy's real discounted return is {number(leader.logged_return)}.")
     if len(rows) > MOST_ROWS:
         sentences.append(f"These are the top {MOST_ROWS} of {len(rows)}.")
     header = [name for name in lines[0] if any(line.get(name) for line in lines)]
@@ -74,10 +72,10 @@ def _ranking(rows: Sequence[Row]) -> Iterator[Block]:
 def _cells(row: Row) -> dict[str, str]:
     estimate = row.estimate
     verdict = f"{estimate.verdict.capitalize()}: {estimate.reason}." if estimate.verdict else ""
-    doubts = [text for text in estimate.warnings if text not in (estimate.reason, *estimate.fitted_q_warnings)]
+    doubts = [text for text in estimate.warnings if text != estimate.reason]
     if doubts:
         verdict += f" Not to be trusted: {'; '.join(doubts)}."
-    fitted_q = interval(estimate.estimate, estimate.low, estimate.high)
+    fitted_q = _text(estimate.fitted_q)
     doubly_robust = ""
     if estimate.reweighted:
         episodes = rounded(estimate.reweighted.effective_sample_size, 0)
@@ -100,7 +98,7 @@ def _text(bounded: Interval | None) -> str:
     return interval(bounded.value, bounded.low, bounded.high) if bounded else ""
 
 
-def _figure(ranked: Sequence[tuple[Interval, Row]], logger: Logger) -> Figure:
+def _figure(ranked: Sequence[tuple[Interval, Row]], logger: BehaviourEstimate) -> Figure:
     legend: Legend = {name.capitalize(): {"color": colour, "marker": "o"} for name, colour in _COLOURS.items()}
     legend["The logging policy"] = {"color": GREY, "linestyle": ":"}
     names = [f"{row.method}, seed {row.seed}, update {row.estimate.step:,}" for _, row in ranked]

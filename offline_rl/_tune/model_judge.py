@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from offline_rl._core.errors import OfflineRLError
-from offline_rl._ope.estimating import Estimator
-from offline_rl._ope.log import Log
-from offline_rl._ope.simulated import ModelEstimator
-from offline_rl._ope.states import why_no_model
+from offline_rl._ope.dataset import EvaluationDataset
+from offline_rl._ope.dynamics import why_no_model
+from offline_rl._ope.estimator import Estimator
+from offline_rl._ope.model_based import ModelEstimator
+from offline_rl._ope.results import save_estimate
 from offline_rl._replay.holdout import held_out_mask
-from offline_rl._runs.estimates import save_estimate
 from offline_rl._runs.run import Run
 from offline_rl._settings.schema import Settings
 from offline_rl._store.store import Store
@@ -45,8 +45,8 @@ class ModelJudge:
         if reason := why_no_model(self._log(~self._for_verdict)):
             raise OfflineRLError(f"Cannot tune from {first.source} alone: {reason}. Import it with --env.")
 
-    def _log(self, episodes: np.ndarray) -> Log:
-        return Log(self.store, self.discount, self.frames, choose_device("auto"), episodes=episodes)
+    def _log(self, episodes: np.ndarray) -> EvaluationDataset:
+        return EvaluationDataset(self.store, self.discount, self.frames, choose_device("auto"), episodes=episodes)
 
     @functools.cached_property
     def _chooser(self) -> ModelEstimator:

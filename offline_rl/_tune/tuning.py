@@ -15,8 +15,8 @@ from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.files import file_lock, write_atomically
 from offline_rl._envs.make import why_no_environment
 from offline_rl._launch.grid import warn_of_absent_algorithms
+from offline_rl._ope.results import BETTER
 from offline_rl._runs.discovery import find_runs
-from offline_rl._runs.estimates import BETTER
 from offline_rl._runs.run import short_name
 from offline_rl._runs.saved_settings import decisive
 from offline_rl._schema.manifest import Manifest

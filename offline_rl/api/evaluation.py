@@ -1,35 +1,203 @@
 """Loading, scoring, judging and exporting trained policies."""
 
-from __future__ import annotations
-
+import contextlib
+import dataclasses
+import numbers
+from collections.abc import Iterable, Mapping
+from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from os import PathLike
+from offline_rl._core.console import warn
+from offline_rl._core.errors import OfflineRLError
+from offline_rl._envs.make import NoEnvironment, UserEnvironment
+from offline_rl._export.export import ExportedPolicy, convert, export_paths, write_export
+from offline_rl._inference.evaluation import Score, evaluator_for, score_policy
+from offline_rl._inference.policy import Policy, TrainedAlgorithm
+from offline_rl._inference.video import film
+from offline_rl._ope.estimator import estimate_policies, rank_runs
+from offline_rl._ope.results import (
+    BehaviourEstimate,
+    ImportanceEstimate,
+    Interval,
+    ModelEstimate,
+    RankedPolicy,
+    Ranking,
+)
+from offline_rl._policy.policy import PolicyModule
+from offline_rl._runs.discovery import find_runs
+from offline_rl._runs.run import Run, is_run
+from offline_rl._train.building import saved_algorithm, saved_policy
 
-    from offline_rl._inference.policy import Policy
+__all__ = [
+    "BehaviourEstimate",
+    "ExportedPolicy",
+    "ImportanceEstimate",
+    "Interval",
+    "ModelEstimate",
+    "Policy",
+    "RankedPolicy",
+    "Ranking",
+    "Score",
+    "TrainedAlgorithm",
+    "estimate",
+    "evaluate",
+    "export_policy",
+    "load_algorithm",
+    "load_policy",
+]
 
-__all__ = ["load_policy"]
+Folder = str | PathLike[str]
+_LIMITS = {"episodes": (1, 100_000), "seed": (0, 2**32 - 1), "steps": (1, 10**12), "horizon": (1, 100_000)}
 
 
 def load_policy(
-    run: str | PathLike[str],
-    policy: str | int = "last",
-    *,
-    algorithm: type | None = None,
-    settings: Mapping[str, object] | None = None,
+    run: Folder, policy: str | int = "last", *, algorithm: type | None = None, settings: Mapping[str, Any] | None = None
 ) -> Policy:
     """A function from raw observations to actions. `policy` is `last`, `best`, or the update that one was kept at.
 
     `algorithm` is needed only for a class with no file whose actor is its own. `settings` may change those that only
     acting reads, such as `target_return`.
     """
-    from offline_rl._inference.policy import Policy
-    from offline_rl._runs.run import Run
-    from offline_rl._train.building import saved_policy
-
-    opened = Run.open(Path(run))
+    opened = Run.open(_path(run))
     module, _ = saved_policy(opened, opened.saved_policy(policy), algorithm, settings)
-    return Policy(module, opened.record.dataset.element_names.get("observation", ()), opened.record.dataset)
+    return Policy(module, opened.record.dataset)
+
+
+def load_algorithm(run: Folder, *, algorithm: type | None = None) -> TrainedAlgorithm:
+    """The networks of a run's newest checkpoint, with `q(observations, actions)` and `v(observations)`.
+
+    `algorithm` is needed only for a class with no file, as in a notebook.
+    """
+    opened = Run.open(_path(run))
+    return TrainedAlgorithm(opened, saved_algorithm(opened, algorithm))
+
+
+def evaluate(
+    runs: Folder | Iterable[Folder],
+    policy: str | int = "last",
+    *,
+    episodes: int | None = None,
+    seed: int | None = None,
+    env: str | UserEnvironment | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    video: Folder | None = None,
+    algorithm: type | None = None,
+) -> Score | list[Score]:
+    """Score saved policies in an environment. One run gives a `Score`; a list, a sweep or `policy="all"` gives a list.
+
+    `episodes` and `seed` default to the run's own, which repeats its logged score. `env` is a Gymnasium ID, your own
+    environment, or a function that builds one, and `env_args` are arguments for an ID or for the dataset's environment.
+    `video` is an MP4 or GIF file for the first episode. `settings` and `algorithm` are as in `load_policy`.
+    """
+    episodes, seed = _whole_numbers(episodes=episodes, seed=seed)
+    chosen = [(run, path) for run in _find_runs(runs) for path in run.saved_policies(str(policy))]
+    if video and len(chosen) > 1:
+        raise OfflineRLError(f"--video films one policy, and {len(chosen)} are named. Pass one run and one --policy.")
+    scores = []
+    for run, path in chosen:
+        evaluator, other = evaluator_for(run, episodes, seed, env, env_args or {})
+        module, step = saved_policy(run, path, algorithm, settings)
+        if video:
+            film(evaluator, module, Path(video))
+        score = score_policy(run, path, module, step, evaluator, other)
+        changes = dict(settings or {})
+        scores.append(dataclasses.replace(score, changed_settings=changes, video=Path(video) if video else None))
+    is_one_run = isinstance(runs, str | PathLike) and is_run(Path(runs))
+    return scores[0] if is_one_run and str(policy).strip().lower() != "all" else scores
+
+
+def estimate(
+    runs: Folder | Iterable[Folder],
+    policy: str | int = "all",
+    *,
+    discount: float | None = None,
+    steps: int | None = None,
+    horizon: int | None = None,
+    seed: int = 0,
+    algorithm: type | None = None,
+) -> Ranking | list[Ranking]:
+    """Say from the log alone whether each saved policy beats the logging policy, as `eval --offline` does.
+
+    The result is one `Ranking`, or a list of them if the runs have several datasets. The estimates are also kept in
+    each run, for reports. `discount` and `steps` are those of fitted Q evaluation, and `horizon` judges stretches of
+    that many steps in place of whole episodes. `algorithm` is as in `load_policy`.
+    """
+    steps, horizon, first_seed = _whole_numbers(steps=steps, horizon=horizon, seed=seed)
+    rankings = rank_runs(_find_runs(runs), str(policy), algorithm, discount, steps, first_seed or 0, horizon)
+    return rankings[0] if len(rankings) == 1 else rankings
+
+
+def export_policy(
+    run: Folder,
+    out: Folder | None = None,
+    *,
+    policy: str | int = "last",
+    stochastic: bool = False,
+    network_only: bool = False,
+    settings: Mapping[str, Any] | None = None,
+    algorithm: type | None = None,
+) -> ExportedPolicy:
+    """Write a policy as ONNX and as a `torch.export` program, with a JSON card; by default to the run's `exported/`.
+
+    `stochastic` adds the action's distribution to the outputs. A policy that searches, as EfficientZero's does, cannot
+    be exported whole: `network_only` exports its bare network, and gives that network's own score. `settings` and
+    `algorithm` are as in `load_policy`.
+    """
+    opened = Run.open(_path(run))
+    source = opened.saved_policy(policy)
+    paths = export_paths(Path(out or opened.path / "exported" / "policy"))
+    module, step = saved_policy(opened, source, algorithm, settings)
+    stand_in = module.actor.for_export()
+    if not stand_in:
+        if network_only:
+            raise OfflineRLError(f"The policy of {opened.path} can be exported whole. Leave out --network-only.")
+        graph, program, card = convert(opened, module, step, stochastic)
+        return write_export(paths, graph, program, card | ({"changed_settings": dict(settings)} if settings else {}))
+
+    module.actor, note = stand_in
+    if not network_only:
+        raise OfflineRLError(
+            f"An export would act otherwise than the policy that was scored. {note} To export that much, and to get "
+            "its own score, add --network-only."
+        )
+    if settings:
+        raise OfflineRLError(f"--set would change nothing in this export. {note}")
+    graph, program, card = convert(opened, module, step, stochastic)
+    return write_export(paths, graph, program, card | {"note": note, "score": _own_score(opened, source, module, step)})
+
+
+def _own_score(run: Run, source: Path, policy: PolicyModule, step: int) -> dict[str, Any] | None:
+    """What a stand-in earns in the run's evaluation episodes or, without an environment, is estimated to."""
+    with contextlib.suppress(NoEnvironment):
+        score = score_policy(run, source, policy, step, *evaluator_for(run, None, None, None, {}))
+        return {key: getattr(score, key) for key in ("mean_return", "std_return", "episodes", "seed")}
+    if not (run.record.dataset.episodes and run.record.dataset.has_rewards):
+        warn("The exported network has no score, since there is neither an environment nor a reward to judge it by.")
+        return None
+    (estimated,) = estimate_policies(run, [(policy, step)], min(run.settings.discount, 0.999))
+    figures = dataclasses.asdict(estimated)
+    return {key: figures[key] for key in ("expected_return", "fitted_q", "verdict", "reason", "warnings")}
+
+
+def _path(run: Any) -> Path:
+    if not isinstance(run, str | PathLike):
+        raise OfflineRLError(f"A run is a folder, or what `offline_rl.train` returned, not a {type(run).__name__}.")
+    return Path(run)
+
+
+def _find_runs(runs: Any) -> list[Run]:
+    is_several = isinstance(runs, Iterable) and not isinstance(runs, str | PathLike)
+    opened = find_runs([_path(run) for run in (runs if is_several else [runs])])
+    if not opened:
+        raise OfflineRLError("There is no run to evaluate. Pass a run's folder or a sweep's.")
+    return opened
+
+
+def _whole_numbers(**values: Any) -> list[int | None]:
+    for name, value in values.items():
+        low, high = _LIMITS[name]
+        if value is not None and not (isinstance(value, numbers.Integral) and low <= int(value) <= high):
+            raise OfflineRLError(f"{name}={value} is over the limit, or not valid. Choose from {low} to {high:,}.")
+    return [None if value is None else int(value) for value in values.values()]

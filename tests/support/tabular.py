@@ -12,9 +12,11 @@ from tests.support.oracle import tensors_of
 
 def write_tabular(moves, rewards, behaviour, episodes=60, steps=40):
     """moves[s, a] is a distribution over next states. Every episode starts in state 0."""
-    rng, logs = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    logs = []
     for _ in range(episodes):
-        states, actions = [0], rng.choice(len(behaviour), steps, p=behaviour)
+        states = [0]
+        actions = rng.choice(len(behaviour), steps, p=behaviour)
         for action in actions:
             states.append(rng.choice(len(moves), p=moves[states[-1], action]))
         logged = {"observations": np.array(states), "actions": actions, "rewards": rewards[states[:-1], actions]}
@@ -25,23 +27,24 @@ def write_tabular(moves, rewards, behaviour, episodes=60, steps=40):
 
 def run_with_policy(name, outputs, **settings):
     """A run whose policy gives `outputs[i]` for the i-th unit vector, or a single row of them everywhere."""
-    run = offline_rl.train(
-        "bc", ID, out=name, steps=1, hidden_width=8, actor_layers=1, normalize_observations=False, **settings
-    )
+    small = {"steps": 1, "hidden_width": 8, "actor_layers": 1, "normalize_observations": False}
+    run = offline_rl.train("bc", ID, out=name, **small, **settings)
     path = run.path / "policies/last.safetensors"
     policy, step = read_policy(path)
     first, _, last, last_bias = (tensor.zero_() for tensor in tensors_of(policy.actor.body))
     if len(outputs) == 1:
         last_bias[0, 0] = torch.tensor(outputs[0])
     else:
-        first[0], last[0, :, : len(outputs)] = torch.eye(len(outputs), 8), torch.tensor(outputs).T
+        first[0] = torch.eye(len(outputs), 8)
+        last[0, :, : len(outputs)] = torch.tensor(outputs).T
     save_policy(path, policy.state_dict(), card_of(policy, step))
     return name
 
 
 def exact_return(moves, rewards, actions, steps, discount=1):
     """From state 0, by backward induction."""
-    values, states = np.zeros(len(moves)), range(len(moves))
+    values = np.zeros(len(moves))
+    states = range(len(moves))
     for _ in range(steps):
         values = rewards[states, actions] + discount * moves[states, actions] @ values
     return values[0]

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 import offline_rl
-from offline_rl._ope import simulated
+from offline_rl._ope import model_based
 from offline_rl._policy.files import read_policy
 from offline_rl._runs.run import Run
 from tests.support.datasets import ID, episode, record_random, write_minari
@@ -90,11 +90,11 @@ def test_without_an_environment_the_verdict_rests_on_episodes_kept_apart(cli, mo
     for action in rng.integers(2, size=240) if room else np.ones(240, dtype=int):
         logs.append(episode(1, observations=rng.normal(size=(2, 2)), actions=action[None], rewards=action[None] * 1.0))
     write_minari(logs, action_space=gym.spaces.Discrete(2))
-    seen, fitted = [], simulated.fitted_dynamics
-    monkeypatch.setattr(simulated, "fitted_dynamics", lambda log, seed: seen.append(log.rows) or fitted(log, seed))
+    seen, fitted = [], model_based.fit_dynamics
+    monkeypatch.setattr(model_based, "fit_dynamics", lambda log, seed: seen.append(log.rows) or fitted(log, seed))
     for module in ("dynamics", "behaviour"):
         monkeypatch.setattr(f"offline_rl._ope.{module}.steps_for", lambda *_: 100 if room else 16)
-    monkeypatch.setattr("offline_rl._ope.estimating.usual_steps", lambda _: 100 if room else 4)
+    monkeypatch.setattr("offline_rl._ope.estimator.usual_steps", lambda _: 100 if room else 4)
 
     words = ["--dataset", ID, *TINY, *HERE, "--trials", 1, "--steps", 30, "actor_learning_rate=0.05"]
     found = cli("tune", "bc", *words, "best_fraction=0.25", "--json").json()

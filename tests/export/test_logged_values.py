@@ -15,7 +15,8 @@ import offline_rl
 from tests.support.logs import NAME
 
 FAST = {"hidden_width": 32, "batch_size": 64, "keep_policies": 1}
-DOSES, EAST = {"mild": 0, "severe": 250, "critical": 500}, 5.4e6
+DOSES = {"mild": 0, "severe": 250, "critical": 500}
+EAST = 5.4e6
 
 
 def cloned(steps=300):
@@ -24,16 +25,18 @@ def cloned(steps=300):
 
 def exported(cli, *flags):
     card = cli("export-policy", "run", "--out", "policy.onnx", "--json", *flags).json()
-    session, names = onnxruntime.InferenceSession("policy.onnx"), [port["name"] for port in card["outputs"]]
+    session = onnxruntime.InferenceSession("policy.onnx")
+    names = [port["name"] for port in card["outputs"]]
     assert card["inputs"] == json.loads(Path("policy.json").read_text())["inputs"]
     return card, lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
 
-def test_words_codes_offsets_and_missing_values_travel_with_the_policy(cli):
+def test_imports_recoding_travels_with_the_policy(cli):
     rng = np.random.default_rng(0)
     log = pd.DataFrame({"state": rng.choice(list(DOSES), 600), "ward": rng.choice([7, 30], 600)})
     log["east"] = EAST + rng.uniform(-0.01, 0.01, 600)
-    log["drug"], log["dose"] = np.where(log["ward"] == 7, "none", "insulin"), log["state"].map(DOSES)
+    log["drug"] = np.where(log["ward"] == 7, "none", "insulin")
+    log["dose"] = log["state"].map(DOSES)
     log["target"] = log["east"] + 0.001
     offline_rl.import_log(
         NAME,
@@ -50,7 +53,8 @@ def test_words_codes_offsets_and_missing_values_travel_with_the_policy(cli):
 
     action = policy({"state": "Severe", "ward": "30", "east": EAST + 0.004, "remark": "unused"})
     assert action == {"drug": "insulin", "dose": 250, "target": pytest.approx(EAST + 0.005, abs=0.002, rel=0)}
-    assert policy({"state": "", "ward": -9999, "east": "Bad Input"}) == action == policy(["severe", 30, EAST + 0.004])
+    assert policy({"state": "", "ward": -9999, "east": "Bad Input"}) == action
+    assert policy(["severe", 30, EAST + 0.004]) == action
     policy.reset()
     with pytest.raises(offline_rl.OfflineRLError, match="'east' is missing"):
         policy(["mild", 7, -9999])
@@ -58,7 +62,8 @@ def test_words_codes_offsets_and_missing_values_travel_with_the_policy(cli):
         policy(["cured", 7, EAST])
     rows = log[:20]
     batch = policy(rows)
-    assert batch["drug"].tolist() == rows["drug"].tolist() and batch["dose"].tolist() == rows["dose"].tolist()
+    assert batch["drug"].tolist() == rows["drug"].tolist()
+    assert batch["dose"].tolist() == rows["dose"].tolist()
 
     card, run = exported(cli)
     inputs = {
@@ -66,11 +71,10 @@ def test_words_codes_offsets_and_missing_values_travel_with_the_policy(cli):
         "observation/state": rows["state"].to_numpy(),
         "observation/ward": rows["ward"].to_numpy(),
     }
-    found = run(inputs)
-    assert [found[f"action/{name}"].tolist() for name in ("drug", "dose")] == [
-        batch[n].tolist() for n in ("drug", "dose")
-    ]
-    np.testing.assert_allclose(found["action/target"][:, 0], batch["target"], rtol=0, atol=1e-6)
+    outputs = run(inputs)
+    assert outputs["action/drug"].tolist() == batch["drug"].tolist()
+    assert outputs["action/dose"].tolist() == batch["dose"].tolist()
+    np.testing.assert_allclose(outputs["action/target"][:, 0], batch["target"], rtol=0, atol=1e-6)
     assert "last value" in " ".join(card["caller_must"])
     for name, value in (("observation/state", "cured"), ("observation/ward", 8), ("observation", -9999.0)):
         with pytest.raises(Exception, match=r"(?i)out of|invalid ind"):
@@ -79,11 +83,12 @@ def test_words_codes_offsets_and_missing_values_travel_with_the_policy(cli):
     words = card["inputs"][1]["codes"][0]
     inputs["observation/state"] = np.array([words.index(word) for word in rows["state"]])
     drug, dose, _ = torch.export.load("policy.pt2").module()(*map(torch.tensor, inputs.values()))
-    assert [card["outputs"][0]["codes"][0][n] for n in drug] == rows["drug"].tolist()
+    assert [card["outputs"][0]["codes"][0][position] for position in drug] == rows["drug"].tolist()
     assert dose.tolist() == rows["dose"].tolist()
 
 
-def test_single_action_keeps_its_plain_form_and_its_own_codes(cli):
+@pytest.mark.slow
+def test_single_action_comes_as_one_of_its_own_codes(cli):
     levels = np.random.default_rng(0).uniform(-1, 1, (400, 2))
     columns = {
         "obs_0": levels[:, 0],
@@ -93,13 +98,16 @@ def test_single_action_keeps_its_plain_form_and_its_own_codes(cli):
     }
     offline_rl.import_log(NAME, columns, row_layout="one-step")
     policy = offline_rl.load_policy(cloned(100))
-    assert (policy([0.8, 0]), policy({"obs_0": -0.8, "obs_1": 0})) == (4, 1)
+    assert policy([0.8, 0]) == 4
+    assert policy({"obs_0": -0.8, "obs_1": 0}) == 1
     assert policy([[0.8, 0], [-0.8, 0]]).tolist() == [4, 1]
 
     card, run = exported(cli, "--stochastic")
-    found = run({"observation": np.array([[0.8, 0], [-0.8, 0]], np.float32)})
-    assert found["action"].tolist() == [4, 1] and found["probabilities"].argmax(axis=1).tolist() == [1, 0]
-    assert (card["outputs"][0]["codes"], card["sampling"]) == ([[1, 4]], "codes[0][choice(probabilities)]")
+    outputs = run({"observation": np.array([[0.8, 0], [-0.8, 0]], np.float32)})
+    assert outputs["action"].tolist() == [4, 1]
+    assert outputs["probabilities"].argmax(axis=1).tolist() == [1, 0]
+    assert card["outputs"][0]["codes"] == [[1, 4]]
+    assert card["sampling"] == "codes[0][choice(probabilities)]"
 
 
 class Levers(gym.Env):
@@ -128,18 +136,22 @@ class Levers(gym.Env):
     def step(self, action):
         assert action in self.action_space
         first, second = (action["first"], action["second"]) if self.form == "Dict" else action
-        assert self.mask[first] and self.mask[3 + second], "an illegal action"
+        assert self.mask[[first, 3 + second]].all(), "an illegal action"
         self.steps += 1
         return self._observe(), float(first + second), self.steps == 5, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "algorithm"), [("MultiDiscrete", "cql"), ("Tuple", "bc"), ("Dict", "iql")])
 def test_actions_of_several_parts_obey_their_mask_from_import_to_export(cli, monkeypatch, form, algorithm):
     spec = gym.envs.registration.EnvSpec("Levers-v0", f"{__name__}:Levers", kwargs={"form": form})
     monkeypatch.setitem(gym.registry, spec.id, spec)
-    environment, rng, rows = Levers("Tuple"), np.random.default_rng(0), []
+    environment = Levers("Tuple")
+    rng = np.random.default_rng(0)
+    rows = []
     for seed in range(60):
-        seen, ended = environment.reset(seed=seed)[0], False
+        seen, _ = environment.reset(seed=seed)
+        ended = False
         while not ended:
             first, second = (rng.choice(np.flatnonzero(part)) for part in np.split(seen["action_mask"], [3]))
             after, reward, ended, *_ = environment.step((first, second))
@@ -147,27 +159,32 @@ def test_actions_of_several_parts_obey_their_mask_from_import_to_export(cli, mon
                 seen | {"first": first, "second": second, "amount": rng.uniform(-1, 1), "r": reward, "terminal": ended}
             )
             seen = after
-    columns = ["first", "second", *["amount"] * (form == "Dict")]
-    offline_rl.import_log(NAME, log := pd.DataFrame(rows), action=columns, env=spec.id)
+    columns = ["first", "second", "amount"] if form == "Dict" else ["first", "second"]
+    log = pd.DataFrame(rows)
+    offline_rl.import_log(NAME, log, action=columns, env=spec.id)
     offline_rl.train(algorithm, NAME, steps=30, eval_episodes=2, out="run", **FAST)
 
     cli("eval", "run", "--episodes", 5).ok()
-    policy, environment = offline_rl.load_policy("run"), Levers(form)
+    policy = offline_rl.load_policy("run")
+    environment = Levers(form)
     environment.step(policy(environment.reset(seed=0)[0]))
 
     _, run = exported(cli)
     masks = np.stack(log["action_mask"])
-    found = run({"observation/action_mask": masks, "observation/observation": np.stack(log["observation"])})
-    first, second = found["action"].T if form == "MultiDiscrete" else list(found.values())[-2:]
-    assert masks[np.arange(len(masks)), first].all() and masks[np.arange(len(masks)), 3 + second].all()
+    outputs = run({"observation/action_mask": masks, "observation/observation": np.stack(log["observation"])})
+    first, second = outputs["action"].T if form == "MultiDiscrete" else list(outputs.values())[-2:]
+    assert masks[np.arange(len(masks)), first].all()
+    assert masks[np.arange(len(masks)), 3 + second].all()
 
 
+@pytest.mark.slow
 def test_policy_of_a_log_never_answers_with_a_masked_word(cli):
     rng = np.random.default_rng(0)
     can_boost = rng.random(400) < 0.5
     boosts = can_boost & (rng.random(400) < 0.5)
     log = pd.DataFrame({"obs": rng.random(400), "can_boost": can_boost, "can_hold": True, "reward": 1.0 * boosts})
-    log["mode"], log["fan"] = np.where(boosts, "boost", "hold"), rng.choice([10, 20], 400)
+    log["mode"] = np.where(boosts, "boost", "hold")
+    log["fan"] = rng.choice([10, 20], 400)
     log["can_10"] = log["can_20"] = True
     choices = {"action_mask": "can_boost,can_hold,can_10,can_20", "row_layout": "one-step", "action_type": "discrete"}
     offline_rl.import_log(NAME, log, action="mode,fan", **choices)
@@ -176,5 +193,5 @@ def test_policy_of_a_log_never_answers_with_a_masked_word(cli):
     actions = offline_rl.load_policy(run)(log)
     assert actions["mode"].tolist() == np.where(can_boost, "boost", "hold").tolist()
     masks = log[choices["action_mask"].split(",")].to_numpy(np.int8)
-    found = exported(cli)[1]({"observation/action_mask": masks, "observation": log[["obs"]].to_numpy(np.float32)})
-    assert [found[f"action/{name}"].tolist() for name in actions] == [values.tolist() for values in actions.values()]
+    outputs = exported(cli)[1]({"observation/action_mask": masks, "observation": log[["obs"]].to_numpy(np.float32)})
+    assert [outputs[f"action/{name}"].tolist() for name in actions] == [values.tolist() for values in actions.values()]

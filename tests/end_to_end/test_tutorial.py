@@ -1,0 +1,29 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
+
+
+@pytest.mark.slow
+def test_tutorial_improves_on_the_log_when_run_as_written():
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for language, code in re.findall(r"```(sh|python)\n(.*?)```", TUTORIAL.read_text(), re.DOTALL):
+        program = ["bash", "-e"] if language == "sh" else [sys.executable]
+        result = subprocess.run([*program, "-c", code], env=variables, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+
+    card = json.loads(Path("heater.json").read_text())
+    assert [port["columns"] for port in card["inputs"]] == [["Window"], ["Room", "Outside"]]
+    assert [port["columns"] for port in card["outputs"]] == [["Power"]]
+    cold, hot = json.loads(result.stdout.splitlines()[-1])
+    assert 70 < cold <= 100
+    assert 0 <= hot < 30
+    estimate = json.loads(Path("runs/iql/estimates.json").read_text())["estimates"][-1]
+    assert estimate["fitted_q"]["low"] > estimate["logger"]["discounted"]
+    assert estimate["warnings"] + estimate["fitted_q_warnings"] == []
