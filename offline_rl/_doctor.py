@@ -8,15 +8,17 @@ import platform
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
 from offline_rl._core.errors import OfflineRLError, first_line
 from offline_rl._core.locks import lock_fault
-from offline_rl._core.paths import home, usable_cores
+from offline_rl._core.paths import home
+from offline_rl._core.process import usable_cores
 
 SLURM_SECONDS = 5
-LITTLE_SPACE, NO_SPACE = 5 * 10**9, 10**8
+LITTLE_SPACE = 5 * 10**9
+NO_SPACE = 10**8
 # One environment shows that a package works with the installed Gymnasium. MinAtar is too slow to import.
 _SAMPLES = {
     "gymnasium_robotics": "FrankaKitchen-v1",
@@ -28,26 +30,24 @@ _SAMPLES = {
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """The result of one check. The message says how to mend what was found."""
+
     check: str
     status: Literal["ok", "note", "problem"]
     """A note is something optional that is missing. A problem is something that is there and does not work."""
     message: str
 
 
-def examine() -> Iterator[Finding]:
-    checks: dict[str, Callable[[], Iterator[Finding]]] = {
-        "torch": _torch,
-        "simulators": _simulators,
-        "rendering": _rendering,
-        "slurm": _slurm,
-        "wandb": _wandb,
-        "home": _home,
-    }
-    for name, check in checks.items():
+def doctor() -> list[Finding]:
+    """Check torch and the GPUs, the simulators, rendering, SLURM, W&B and the folder that holds stores."""
+    findings: list[Finding] = []
+    for check in (_torch, _simulators, _rendering, _slurm, _wandb, _home):
         try:
-            yield from check()
+            findings += check()
         except Exception as error:  # A broken install is what this command is for.
-            yield Finding(name, "problem", f"{type(error).__name__}: {first_line(error)}. Install offline-rl again.")
+            message = f"{type(error).__name__}: {first_line(error)}. Install offline-rl again."
+            findings.append(Finding(check.__name__.lstrip("_"), "problem", message))
+    return findings
 
 
 def _torch() -> Iterator[Finding]:
@@ -61,7 +61,8 @@ def _torch() -> Iterator[Finding]:
         yield Finding("gpu", "note", f"None is visible here, so training uses the CPU.{hint}")
         return
     for index in range(max(torch.cuda.device_count(), 1)):
-        if fault := why_gpu_is_unusable(index):
+        fault = why_gpu_is_unusable(index)
+        if fault:
             yield Finding("gpu", "problem", fault)
         else:
             yield Finding("gpu", "ok", f"cuda:{index}, {torch.cuda.get_device_name(index)}, runs a matrix product.")
@@ -95,9 +96,8 @@ def _simulator(check: str, distribution: str, name: str) -> Finding:
             environment.step(environment.action_space.sample())
     except OfflineRLError as error:
         return Finding(check, "problem", f"{error} Try `pip install --upgrade {distribution}`.")
-    return Finding(
-        check, "ok", f"{distribution} {importlib.metadata.version(distribution)} runs {name.split(':')[-1]}."
-    )
+    version = importlib.metadata.version(distribution)
+    return Finding(check, "ok", f"{distribution} {version} runs {name.rpartition(':')[2]}.")
 
 
 def _rendering() -> Iterator[Finding]:
@@ -131,22 +131,25 @@ def _slurm() -> Iterator[Finding]:
 
 
 def _wandb() -> Iterator[Finding]:
-    from offline_rl._runs import wandb_logger as wandb_mirror
+    from offline_rl._runs import wandb_logger
 
     try:
-        if not wandb_mirror.has_key():
+        if not wandb_logger.has_key():
             yield Finding("wandb", "note", "There is no API key. To use --wandb, run `wandb login`.")
-        elif obstacle := wandb_mirror.obstacle():
+            return
+        obstacle = wandb_logger.obstacle()
+        if obstacle:
             fix = "Check the network and WANDB_BASE_URL, or upload from another machine with `offline-rl sync`."
             yield Finding("wandb", "problem", f"There is an API key, but {obstacle}. {fix}")
         else:
             yield Finding("wandb", "ok", "There is an API key, and the server answers.")
     finally:
-        wandb_mirror.end_service()
+        wandb_logger.end_service()
 
 
 def _home() -> Iterator[Finding]:
-    folder, move = home(), "set OFFLINE_RL_HOME to another folder"
+    folder = home()
+    move = "set OFFLINE_RL_HOME to another folder"
     existing = next(level for level in (folder, *folder.parents) if os.path.lexists(level))
     try:
         tempfile.TemporaryFile(dir=existing).close()
@@ -158,6 +161,8 @@ def _home() -> Iterator[Finding]:
     yield Finding("locks", "problem", fault) if fault else Finding("locks", "ok", "File locks work there.")
     free = shutil.disk_usage(existing).free
     message = f"{free / 1e9:,.1f} GB is free there."
-    if free < LITTLE_SPACE:
+    if free >= LITTLE_SPACE:
+        yield Finding("space", "ok", message)
+    else:
         message += f" An official dataset can take 3 GB, and its store as much again. Free some space, or {move}."
-    yield Finding("space", "problem" if free < NO_SPACE else "note" if free < LITTLE_SPACE else "ok", message)
+        yield Finding("space", "problem" if free < NO_SPACE else "note", message)

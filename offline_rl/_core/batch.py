@@ -33,7 +33,7 @@ class Goals:
     """Whether a future goal's distance is geometric, with mean 1 / (1 - discount). Otherwise it is uniform."""
 
     def __post_init__(self) -> None:
-        shares = self.current, self.future, self.random
+        shares = (self.current, self.future, self.random)
         if min(shares) < 0 or abs(sum(shares) - 1) > 1e-6:
             raise OfflineRLError(f"The shares of current, future and random goals are {shares}. Make them add up to 1.")
 
@@ -59,14 +59,14 @@ class BatchSpec:
     """The power of the `weight` that undoes the bias of those priorities."""
 
     def __post_init__(self) -> None:
-        if unknown := [name for name in self.fields if name not in get_args(Field)]:
-            raise OfflineRLError(f"A batch has no field {unknown[0]!r}. Choose from {', '.join(get_args(Field))}.")
-        for name, length in (("window", self.window), ("sequence", self.sequence), ("chunk", self.chunk)):
+        for name in self.fields:
+            if name not in get_args(Field):
+                raise OfflineRLError(f"A batch has no field {name!r}. Choose from {', '.join(get_args(Field))}.")
+        for option, length in (("window", self.window), ("sequence", self.sequence), ("chunk", self.chunk)):
             if length is not None and length < 1:
-                raise OfflineRLError(f"A {name} of {length} steps is empty. Make it 1 or more.")
-        if self.sequence and (
-            self.fields != ("next",) or self.window or self.goals or self.chunk > 1 or self.remembers_rows
-        ):
+                raise OfflineRLError(f"A {option} of {length} steps is empty. Make it 1 or more.")
+        has_options = self.fields != ("next",) or self.window or self.goals or self.chunk > 1 or self.remembers_rows
+        if self.sequence and has_options:
             raise OfflineRLError("A batch of sequences has fixed keys. Give BatchSpec no other option, or a window.")
 
     @property
@@ -81,19 +81,18 @@ class BatchSpec:
     @property
     def reads_ahead(self) -> bool:
         """Whether it needs rows to follow one another."""
-        return self.chunk > 1 or bool(
-            self.window or self.sequence or self.goals or set(self.fields) - {"next", "done", "reward"}
-        )
+        later_fields = set(self.fields) - {"next", "done", "reward"}
+        return bool(self.chunk > 1 or self.window or self.sequence or self.goals or later_fields)
 
 
 def as_tensordict(rows: Rows) -> Batch:
     from tensordict import TensorDict
 
-    size, nested = rows["observation"].shape[:-1], dict[str, Any]()
-    following = {name[5:]: value for name, value in rows.items() if name.startswith("next.")}
-    if following:
-        nested["next"] = TensorDict(following, size)
-    return TensorDict(nested | {name: value for name, value in rows.items() if not name.startswith("next.")}, size)
+    size = rows["observation"].shape[:-1]
+    current = {name: value for name, value in rows.items() if not name.startswith("next.")}
+    following = {name.removeprefix("next."): value for name, value in rows.items() if name not in current}
+    nested = {"next": TensorDict(following, size)} if following else {}
+    return TensorDict(nested | current, size)
 
 
 def concatenated(parts: list[Rows]) -> Rows:

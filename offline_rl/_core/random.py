@@ -8,7 +8,8 @@ from torch import Tensor
 
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 NUMBERS_PER_UPDATE = 2**32
-UPDATES_AHEAD, MOST_DRAWN_AHEAD = 32, 4096
+UPDATES_AHEAD = 32
+MOST_DRAWN_AHEAD = 4096
 
 
 def _signed(value: int) -> int:
@@ -29,7 +30,8 @@ class Random:
 
     def __init__(self, key: Tensor, counters: dict[tuple[int, int], Tensor] | None = None) -> None:
         """`counters` is a cache that sources on one device may share."""
-        self._key, self._used = key, 0
+        self._key = key
+        self._used = 0
         self._counters = {} if counters is None else counters
 
     def normal(self, *shape: int) -> Tensor:
@@ -46,8 +48,9 @@ class Random:
 
     def dropout(self, probability: float, *shape: int) -> Tensor:
         """Factors that are 0 with this probability, to 16 bits, and whose mean is 1. One draw serves four."""
-        size, dropped = math.prod(shape), round(probability * 2**16)
-        quarters = _xor_shifted(self._mixed((-(-size // 4),)), 31).view(torch.int16)[..., :size]
+        size = math.prod(shape)
+        dropped = round(probability * 2**16)
+        quarters = _xor_shifted(self._mixed((math.ceil(size / 4),)), 31).view(torch.int16)[..., :size]
         # Whole numbers, so the clamp leaves 0 or 1. A comparison would be slower.
         kept = quarters.to(torch.get_default_dtype()).add_(2**15 + 1 - dropped).clamp_min_(0).clamp_max_(1)
         return kept.mul_(2**16 / (2**16 - dropped)).view((*self._key.shape, *shape))
@@ -70,10 +73,12 @@ class Random:
         return (self._mixed(shape) >> 40).to(torch.get_default_dtype())
 
     def _mixed(self, shape: tuple[int, ...]) -> Tensor:
-        span = self._used, (stop := self._used + math.prod(shape))
-        self._used = stop
+        start = self._used
+        self._used += math.prod(shape)
+        span = (start, self._used)
         if span not in self._counters:
-            self._counters[span] = torch.arange(span[0] + 1, stop + 1, device=self._key.device) * _signed(_GOLDEN_GAMMA)
+            counts = torch.arange(start + 1, self._used + 1, device=self._key.device)
+            self._counters[span] = counts * _signed(_GOLDEN_GAMMA)
         bits = self._key[..., None] + self._counters[span]
         for shift, multiplier in _MIXING_ROUNDS:
             bits = _xor_shifted(bits, shift).mul_(multiplier)
@@ -89,7 +94,8 @@ class GeneratorRandom(Random):
     """The same calls on a CPU `torch.Generator`, for exploring, and for runs whose checkpoints hold one."""
 
     def __init__(self, generator: torch.Generator, device: torch.device | str = "cpu") -> None:
-        self.generator, self._device = generator, device
+        self.generator = generator
+        self._device = device
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self._device)
@@ -117,20 +123,25 @@ class _DrawnAhead(Random):
     """On a CPU, a small draw costs less than its operations' overhead. So it is made for many updates at once."""
 
     def __init__(self, stream: "Stream", update: int) -> None:
-        self._stream, self._update, self._used, self._counters = stream, update, 0, stream.counters
+        self._stream = stream
+        self._update = update
+        self._used = 0
+        self._counters = stream.counters
 
     @functools.cached_property
     def _key(self) -> Tensor:  # type: ignore[override]
         return self._stream.key_at(self._update)
 
     def normal(self, *shape: int) -> Tensor:
-        if (size := math.prod(shape)) > MOST_DRAWN_AHEAD:
+        size = math.prod(shape)
+        if size > MOST_DRAWN_AHEAD:
             return super().normal(*shape)
-        first, place = self._update - self._update % UPDATES_AHEAD, (self._used, shape)
+        first = self._update - self._update % UPDATES_AHEAD
+        place = (self._used, shape)
         if self._stream.normals.get(place, (None,))[0] != first:
             block = Random(self._stream.key_at(torch.arange(first, first + UPDATES_AHEAD)), self._counters)
             block._used = self._used
-            self._stream.normals[place] = first, block.normal(*shape).unbind()
+            self._stream.normals[place] = (first, block.normal(*shape).unbind())
         self._used += size
         return self._stream.normals[place][1][self._update - first].clone()
 
@@ -140,7 +151,7 @@ class Stream:
 
     def __init__(self, seed: int | list[int], device: torch.device | str = "cpu") -> None:
         """Several seeds give a key for each member of a population."""
-        keys = [_signed(one) for one in seed] if isinstance(seed, list) else _signed(seed)
+        keys = list(map(_signed, seed)) if isinstance(seed, list) else _signed(seed)
         self.key = torch.tensor(keys, device=device)
         self.counters: dict[tuple[int, int], Tensor] = {}
         self.normals: dict[tuple[int, tuple[int, ...]], tuple[int, tuple[Tensor, ...]]] = {}

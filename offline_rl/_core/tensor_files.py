@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from offline_rl._core.errors import OfflineRLError, first_line, too_new
+from offline_rl._core.errors import OfflineRLError, check_format_version, first_line
 from offline_rl._core.files import write_atomically
 
 _KEY = "offline_rl"
@@ -24,9 +24,7 @@ class DamagedFile(OfflineRLError):
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], record: dict[str, Any], version: int) -> None:
-    tensors = {
-        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
-    }
+    tensors = {name: tensors[name].detach().cpu().clone(memory_format=torch.contiguous_format) for name in tensors}
     header = {"format_version": version, "record": record, "sha256": _checksum(tensors, record)}
     path.parent.mkdir(exist_ok=True)
     write_atomically(path, safetensors.torch.save(dict(tensors), {_KEY: json.dumps(header, sort_keys=True)}))
@@ -38,8 +36,7 @@ def load_tensors(path: Path, version: int) -> tuple[dict[str, Tensor], dict[str,
         with safetensors.safe_open(path, framework="pt") as file:
             header = json.loads(file.metadata()[_KEY])
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if header["format_version"] > version:
-            raise too_new(path, header["format_version"], version)
+        check_format_version(path, header["format_version"], version)
         if header["sha256"] != _checksum(tensors, header["record"]):
             raise DamagedFile(path, "its checksum does not match")
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:

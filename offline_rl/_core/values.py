@@ -53,16 +53,15 @@ def validated(model: type[Model], values: Mapping[str, Any], origins: Mapping[st
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        if not (where := error.errors()[0]["loc"][:1]):  # A check of several values together.
-            raise OfflineRLError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
-        key = str(where[0])
-        reasons = [e["msg"].removeprefix("Value error, ") for e in error.errors() if e["loc"][:1] == where]
-        meaning = model.model_fields[key].description if key in model.model_fields else None
-        reason = ", or ".join(text[0].lower() + text[1:] for text in reasons)
-        raise OfflineRLError(
-            f"{key}={values.get(key)} ({origins.get(key, 'not set')}) is not valid: {reason}."
-            + (f" {key}: {meaning}" if meaning else "")
-        ) from None
+        problems = [(problem["loc"][:1], problem["msg"].removeprefix("Value error, ")) for problem in error.errors()]
+    where, first_reason = problems[0]
+    if not where:  # A check of several values together.
+        raise OfflineRLError(first_reason)
+    key = str(where[0])
+    reasons = ", or ".join(reason[0].lower() + reason[1:] for place, reason in problems if place == where)
+    message = f"{key}={values.get(key)} ({origins.get(key, 'not set')}) is not valid: {reasons}."
+    meaning = model.model_fields[key].description if key in model.model_fields else None
+    raise OfflineRLError(f"{message} {key}: {meaning}" if meaning else message)
 
 
 def odd(value: int) -> int:

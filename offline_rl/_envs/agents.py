@@ -23,8 +23,10 @@ class PolicyAgent:
         self.policy = policy
 
     def start(self, seeds: Sequence[int], infos: Sequence[Mapping[str, Any]]) -> None:
-        self.episodes, self.state = list(range(len(seeds))), self.policy.initial_state(len(seeds))
-        self._stream, self._steps = Stream(seeds[0], self.policy.device), 0
+        self.episodes = list(range(len(seeds)))
+        self.state = self.policy.initial_state(len(seeds))
+        self._stream = Stream(seeds[0], self.policy.device)
+        self._steps = 0
         if self.policy.actor.takes_goal:
             if not all("goal" in info for info in infos):
                 raise NoEnvironment("The policy needs a goal, and its environment gives no `goal` in a reset's info.")
@@ -38,11 +40,11 @@ class PolicyAgent:
         policy = self.policy
         if len(observations) < len(self.episodes):
             kept = [self.episodes.index(episode) for episode in observations]
-            self.episodes, self.state = list(observations), {name: one[kept] for name, one in self.state.items()}
+            self.episodes = list(observations)
+            self.state = {name: tensor[kept] for name, tensor in self.state.items()}
         reward = torch.tensor(list(rewards.values()), device=policy.device)
-        actions, self.state = policy.step(
-            stacked(policy, list(observations.values())), reward, self.state, self.random(), self.perturbation
-        )
+        observation = stacked(policy, list(observations.values()))
+        actions, self.state = policy.step(observation, reward, self.state, self.random(), self.perturbation)
         self._steps += 1
         arrays = [action.cpu().numpy() for action in actions]
         fields = policy.action_scaler.fields
@@ -54,29 +56,29 @@ class NoisyAgent(PolicyAgent):
 
     def __init__(self, policy: PolicyModule, noise: float) -> None:
         super().__init__(policy)
-        self.noise, self.perturbation = noise, self._perturb
+        self.noise = noise
+        self.perturbation = self._perturb
 
     def start(self, seeds: Sequence[int], infos: Sequence[Mapping[str, Any]]) -> None:
         super().start(seeds, infos)
         self._generators = list(map(episode_generator, seeds))
 
     def _perturb(self, observation: Tensor, ask_actor: Callable[[bool], Tensor]) -> Tensor:
-        action, spaces = ask_actor(False).clone(), self.policy.spaces
+        action = ask_actor(False).clone()
+        spaces = self.policy.spaces
         for row, generator in enumerate(self._generators[episode] for episode in self.episodes):
             if not spaces.discrete:
                 action[row] += torch.from_numpy(generator.normal(0, self.noise, spaces.action_size)).float()
             elif generator.random() < self.noise:
-                (legal,) = (spaces.legal_only(observation[row], torch.ones(spaces.action_size)) > 0).nonzero(
-                    as_tuple=True
-                )
+                legal = (spaces.legal_only(observation[row], torch.ones(spaces.action_size)) > 0).nonzero()[:, 0]
                 action[row] = legal[generator.integers(len(legal))]
         return action
 
 
 def stacked(policy: PolicyModule, observations: Sequence[Any]) -> list[Tensor]:
     """From observations as an environment gives them to what the policy takes."""
-    fields = zip(*(arrays_of(one, policy.observation_scaler.fields) for one in observations), strict=True)
-    return [torch.from_numpy(np.array(arrays)).to(policy.device) for arrays in fields]
+    rows = [arrays_of(observation, policy.observation_scaler.fields) for observation in observations]
+    return [torch.from_numpy(np.array(arrays)).to(policy.device) for arrays in zip(*rows, strict=True)]
 
 
 @contextlib.contextmanager

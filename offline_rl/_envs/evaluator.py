@@ -2,19 +2,21 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from offline_rl._core.console import warn
 from offline_rl._envs.agents import PolicyAgent, evaluation_mode
-from offline_rl._envs.make import UserEnvironment, make_environment
-from offline_rl._envs.rollout import MOST_ENVIRONMENTS, Rollout
+from offline_rl._envs.make import UserEnvironment, make_environment, user_environment
+from offline_rl._envs.rollout import MOST_ENVIRONMENTS, Agent, Rollout
 from offline_rl._policy.policy import PolicyModule
 from offline_rl._schema.manifest import Manifest
 
 SUCCESS_KEYS = ("success", "is_success")
+LONG_EPISODE = 50_000
 
 
 @dataclasses.dataclass
@@ -82,37 +84,44 @@ class Evaluator:
 
     def check(self, policy: PolicyModule | None = None) -> None:
         """Raise `NoEnvironment` now if `run` would."""
-        with self._environments(1) as environments:
+        with make_environment(self.dataset, given=self.environment) as environment:
             if policy and policy.actor.takes_goal:
-                Rollout(environments, PolicyAgent(policy), [self.seed])
+                Rollout([environment], PolicyAgent(policy), [self.seed])
 
     def run(
         self,
-        policy: PolicyModule,
+        policy: PolicyModule | Agent,
         on_step: Callable[[], None] = lambda: None,
         on_frame: Callable[[gym.Env], None] | None = None,
     ) -> Evaluation:
-        """`on_step` is called before each step. `on_frame` gets an environment that can render, at each state."""
+        """`on_step` is called before each step. `on_frame` gets an environment that can render, at each state.
+
+        An agent translates for itself, so the spaces of the user's environment need not be the data's.
+        """
         together = min(self.episodes, MOST_ENVIRONMENTS) if self.is_portable and not on_frame else 1
         scored = []
-        with self._environments(together, "rgb_array" if on_frame else None) as environments, evaluation_mode(policy):
+        with contextlib.ExitStack() as stack:
+            environments = [stack.enter_context(self._build(policy, bool(on_frame))) for _ in range(together)]
+            agent: Agent = policy  # type: ignore[assignment]
+            if isinstance(policy, PolicyModule):
+                stack.enter_context(evaluation_mode(policy))
+                agent = PolicyAgent(policy)
             for start in range(0, self.episodes, together):
-                rollout = Rollout(environments, PolicyAgent(policy), self.seeds[start : start + together])
+                rollout = Rollout(environments, agent, self.seeds[start : start + together])
                 scored += [ScoredEpisode(observation) for observation in rollout.observations.values()]
-                while True:
+                while rollout.running:
+                    on_step()
                     if on_frame:
                         on_frame(environments[0])
-                    if not rollout.running:
-                        break
-                    on_step()
                     for number, outcome in rollout.step().items():
                         scored[start + number].add(outcome.reward, outcome.info)
+                    if self.environment is not None and len(scored[-1].rewards) == LONG_EPISODE:
+                        warn(f"An episode has lasted {LONG_EPISODE:,} steps. If it never ends, add a TimeLimit.")
+                if on_frame:
+                    on_frame(environments[0])
         return Evaluation(scored)
 
-    @contextlib.contextmanager
-    def _environments(self, count: int, render_mode: str | None = None) -> Iterator[Sequence[gym.Env]]:
-        with contextlib.ExitStack() as stack:
-            yield [
-                stack.enter_context(make_environment(self.dataset, render_mode, given=self.environment))
-                for _ in range(count)
-            ]
+    def _build(self, policy: PolicyModule | Agent, renders: bool) -> gym.Env:
+        if self.environment is not None and not isinstance(policy, PolicyModule):
+            return user_environment(self.environment)
+        return make_environment(self.dataset, "rgb_array" if renders else None, given=self.environment)

@@ -10,29 +10,22 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from offline_rl._core.errors import OfflineRLError, first_line
-from offline_rl._envs.matching import actions_out_of_bounds, require_same_spaces
-from offline_rl._envs.packages import (
-    NoEnvironment,
-    named_by_dataset,
-    named_by_user,
-    package_of,
-    versions_behind,
-)
-from offline_rl._envs.rewards import changed_reward
-from offline_rl._envs.wrappers import ExplainedFailures, OGBenchTasks, only_observes, wrapped
+from offline_rl._core.lists import abbreviated
+from offline_rl._envs.packages import NoEnvironment, named_by_dataset, named_by_user, package_of, quieten_mujoco
+from offline_rl._envs.wrappers import ExplainedFailures, NoOpStarts, OGBenchTasks, with_wrappers
 from offline_rl._schema.manifest import Description, Manifest, Spread
-from offline_rl._settings.schema import Settings
-from offline_rl._store.minari_spaces import described
+from offline_rl._schema.spaces import SpaceField, choices_of, numeric, without_ones
+from offline_rl._schema.specs import Spec, arguments_of, is_atari, is_raw_atari
+from offline_rl._settings.schema import DatasetOrEnvSettings, Settings
+from offline_rl._store.minari_spaces import described, field_of, leaves
 from offline_rl._store.source import BadData
-from offline_rl._store.store import Store, fingerprint
+from offline_rl._store.store import fingerprint
 
 STEP_LIMIT_IF_NONE = 10_000
 ATARI_FRAMES = 108_000  # The usual half hour of play.
-# These learn statistics as they run, and a dataset does not save them.
-_ADAPTIVE_WRAPPERS = {"NormalizeObservation", "NormalizeReward"}
-
 
 UserEnvironment = gym.Env | Callable[[], gym.Env]
 
@@ -49,17 +42,19 @@ def make_environment(
         environment = user_environment(given)
     elif spec:
         environment = build_environment(spec, render_mode)
+        if dataset.episodes and not recording and is_raw_atari(spec):
+            environment.env = NoOpStarts(environment.env)
     else:
         raise NoEnvironment(f"{dataset.dataset_id} names no environment.")
-    try:
-        require_same_spaces(environment, environment.name, dataset)
-    except NoEnvironment:
-        environment.close()
-        raise
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(environment)
+        _require_same_spaces(environment, dataset)
+        on_failure.pop_all()
     return environment
 
 
 def user_environment(given: UserEnvironment) -> ExplainedFailures:
+    quieten_mujoco()
     environment = given() if callable(given) else given
     if not isinstance(environment, gym.Env):
         raise OfflineRLError(
@@ -69,24 +64,54 @@ def user_environment(given: UserEnvironment) -> ExplainedFailures:
     return ExplainedFailures(environment, name, borrowed=environment is given)
 
 
-def build_environment(spec: dict[str, Any], render_mode: str | None = None) -> ExplainedFailures:
+def build_environment(spec: Spec, render_mode: str | None = None) -> ExplainedFailures:
     name = str(spec.get("id"))
     try:
-        options = _options(spec) | ({"render_mode": render_mode} if render_mode else {})
+        arguments = {key: value for key, value in (spec.get("kwargs") or {}).items() if key != "render_mode"}
+        if render_mode:
+            arguments["render_mode"] = render_mode
         with warnings.catch_warnings(action="ignore"):  # Gymnasium warns of old versions, which datasets need.
             registered = named_by_dataset(name, str(spec.get("entry_point") or ""))
+            quieten_mujoco(registered.entry_point)
             bare = dataclasses.replace(registered, additional_wrappers=())
-            environment = gym.make(bare, max_episode_steps=_limit(spec), disable_env_checker=True, **options)
-            environment = wrapped(environment, spec.get("additional_wrappers"), registered.additional_wrappers)
+            environment = gym.make(bare, max_episode_steps=_limit(spec), disable_env_checker=True, **arguments)
+            environment = with_wrappers(environment, spec, registered.additional_wrappers)
     except NoEnvironment:
         raise
     except Exception as error:
         raise NoEnvironment(f"{name} cannot be built here: {first_line(error)}.") from None
-    is_ogbench = package_of(str(registered.entry_point)) == "ogbench"
-    return ExplainedFailures(OGBenchTasks(environment) if is_ogbench else environment, name)
+    if package_of(str(registered.entry_point)) == "ogbench":
+        environment = OGBenchTasks(environment)
+    return ExplainedFailures(environment, name)
 
 
-def registered_spec(name: str) -> dict[str, Any]:
+def why_no_environment(dataset: Manifest) -> str | None:
+    try:
+        make_environment(dataset).close()
+    except NoEnvironment as error:
+        return str(error)
+    return None
+
+
+def step_limit(dataset: Manifest) -> int | None:
+    """The step at which a scored episode is cut off; None if there is no environment to score in."""
+    try:
+        return _limit(dataset.scoring_environment) if dataset.scoring_environment else None
+    except ValueError:
+        return None
+
+
+def _limit(spec: Spec) -> int:
+    limit = spec.get("max_episode_steps")
+    if limit in (None, 0, -1, math.inf):
+        frameskip: Any = arguments_of(spec).get("frameskip")
+        return ATARI_FRAMES // frameskip if is_atari(spec) and frameskip in range(1, 100) else STEP_LIMIT_IF_NONE
+    if not isinstance(limit, int | float) or not limit >= 1 or limit % 1:
+        raise ValueError(f"its max_episode_steps is {limit!r}, which is no number of steps")
+    return int(limit)  # PointMaze's specs say 1000000.0.
+
+
+def registered_spec(name: str) -> Spec:
     """The spec of an environment that the user names, as `Env-v0` or `module:Env-v0`."""
     registered = named_by_user(name)
     try:
@@ -96,34 +121,32 @@ def registered_spec(name: str) -> dict[str, Any]:
         return spec | ({"entry_point": registered.entry_point} if isinstance(registered.entry_point, str) else {})
 
 
-def preprocessed(spec: dict[str, Any], settings: Settings, training: bool = False) -> dict[str, Any]:
-    """The spec with the wrappers that a run's settings ask for. Atari's rewards are clipped only in training."""
-    if not (values := _preprocessing(settings)):
+def preprocessed(spec: Spec, settings: Settings, training: bool = False) -> Spec:
+    """The spec with the wrappers that a run's settings ask for. Atari's rewards are never clipped in evaluation."""
+    if not isinstance(settings, DatasetOrEnvSettings) or (settings.action_repeat == 1 and not settings.atari_screen):
         return spec
-    repeat, screen = values
-    wrappers: dict[str, dict[str, Any]] = {"RepeatAction": {"num_repeats": repeat}}
-    if screen:
-        if not str(spec.get("entry_point")).startswith("ale_py"):
+    wrappers: dict[str, dict[str, Any]] = {}
+    if settings.atari_screen:
+        if not is_atari(spec):
             raise NoEnvironment(f"{spec['id']} is no Atari game. Set atari_screen=null, or name one, as ALE/Pong-v5.")
         if not importlib.util.find_spec("cv2"):
             raise NoEnvironment("Atari preprocessing needs OpenCV: install the extra offline-rl[atari].")
-        plain = {"frameskip": 1, "repeat_action_probability": 0}
-        spec = spec | {"kwargs": spec["kwargs"] | plain, "max_episode_steps": ATARI_FRAMES}
-        wrappers = {"AtariPreprocessing": {"frame_skip": repeat, "screen_size": screen, "grayscale_newaxis": True}}
-        wrappers |= {"ClipReward": {"min_reward": -1, "max_reward": 1}} if training else {}
-    elif not hasattr(gym.wrappers, "RepeatAction"):
+        every_frame = spec["kwargs"] | {"frameskip": 1, "repeat_action_probability": 0}
+        spec = spec | {"kwargs": every_frame, "max_episode_steps": ATARI_FRAMES}
+        frames = {"frame_skip": settings.action_repeat, "screen_size": settings.atari_screen}
+        colour = {"grayscale_obs": False} if getattr(settings, "atari_colour", False) else {"grayscale_newaxis": True}
+        wrappers["AtariPreprocessing"] = frames | colour
+        if training and getattr(settings, "atari_clip_rewards", True):
+            wrappers["ClipReward"] = {"min_reward": -1, "max_reward": 1}
+    elif hasattr(gym.wrappers, "RepeatAction"):
+        wrappers["RepeatAction"] = {"num_repeats": settings.action_repeat}
+    else:
         raise NoEnvironment(f"Gymnasium {gym.__version__} cannot repeat actions. Upgrade it, or set action_repeat=1.")
-    added = [{"name": one, "entry_point": f"gymnasium.wrappers:{one}", "kwargs": wrappers[one]} for one in wrappers]
     earlier = spec.get("additional_wrappers")
     if earlier is None and gym.spec(str(spec["id"]).rpartition(":")[2]).additional_wrappers:
         raise NoEnvironment(f"The wrappers of {spec['id']} cannot be recorded. Repeat actions in one of its own.")
+    added = [{"name": name, "entry_point": f"gymnasium.wrappers:{name}", "kwargs": wrappers[name]} for name in wrappers]
     return spec | {"additional_wrappers": [*(earlier or ()), *added]}
-
-
-def _preprocessing(settings: Settings) -> tuple[int, int | None] | None:
-    """A user's own algorithm may have a setting of one of these names, but hardly of both."""
-    values: Any = tuple(getattr(settings, key, ...) for key in ("action_repeat", "atari_screen"))
-    return None if ... in values or values == (1, None) else values
 
 
 def description_of(built: gym.Env, /, **facts: Any) -> Description:
@@ -139,102 +162,62 @@ def description_of(built: gym.Env, /, **facts: Any) -> Description:
 
 def empty_dataset(settings: Settings) -> Manifest:
     """What a run that learns from scratch records in place of a dataset: the environment and its spaces."""
-    registered = registered_spec(name := settings.source)
-    spec, scoring = (preprocessed(registered, settings, training) for training in (True, False))
-    specs = {"environment": spec, "eval_environment": None if scoring == spec else scoring}
-    with build_environment(spec) as environment:
-        description = description_of(environment, **specs)
+    registered = registered_spec(settings.source)
+    training = preprocessed(registered, settings, training=True)
+    scoring = preprocessed(registered, settings)
+    with build_environment(training) as built:
+        facts = {"environment": training, "eval_environment": None if scoring == training else scoring}
+        description = description_of(built, **facts)
     return Manifest(
         **description.model_dump(),
         episodes=0,
         steps=0,
         transitions=0,
         reward_sum=0,
-        dataset_id=name,
+        dataset_id=settings.source,
         fingerprint=fingerprint(description, {}),
         returns=Spread(mean=0, std=0, min=0, max=0),
     )
 
 
-def why_no_environment(dataset: Manifest) -> str | None:
-    try:
-        make_environment(dataset).close()
-    except NoEnvironment as error:
-        return str(error)
-    return None
+def _require_same_spaces(environment: ExplainedFailures, dataset: Manifest) -> None:
+    """The environment's observations and actions must mean what the data's do."""
+    for root, space, fields in (
+        ("observations", environment.observation_space, dataset.observations),
+        ("actions", environment.action_space, dataset.actions),
+    ):
+        parts = dict(leaves(space))
+        for field in numeric(fields):
+            if field.path not in parts:
+                fault = f"no {field.label(root)} as one array, but the data has {field.shape}"
+                raise NoEnvironment(f"{environment.name} has {fault}.")
+            mismatch = _mismatch(field, parts[field.path], is_action=root == "actions")
+            if mismatch:
+                raise NoEnvironment(f"{environment.name} has {field.label(root)} {mismatch}.")
 
 
-def step_limit(dataset: Manifest) -> int | None:
-    """The step at which a scored episode is cut off; None if there is no environment to score in."""
-    with contextlib.suppress(ValueError):
-        return _limit(dataset.scoring_environment) if dataset.scoring_environment else None
-    return None
+def _mismatch(field: SpaceField, space: gym.Space, is_action: bool) -> str | None:
+    # A log's columns are a flat vector, which stands for any shape of that size.
+    shapes = [] if space.shape is None else [without_ones(space.shape), without_ones([math.prod(space.shape)])]
+    if without_ones(field.shape) not in shapes:
+        return f"of shape {space.shape}, but the data has {field.shape}"
+    if field.kind == "image":
+        is_whole = np.dtype(space.dtype).kind in "uib"
+        return None if is_whole else "of real numbers, but the data has images of whole numbers"
+    simulated = choices_of(field_of(space))
+    if simulated == choices_of(field) or (field.kind == "box" and not is_action):
+        return None
+    return f"with {_worded(simulated)}, but the data has {_worded(choices_of(field))}"
 
 
-def simulator_versions(dataset: Manifest) -> dict[str, str]:
-    """The installed packages that the dataset's environment depends on, by the names that pip gives them."""
-    specs = filter(None, (dataset.environment, dataset.scoring_environment))
-    return {name: version for spec in specs for name, version in versions_behind(spec).items()}
+def _worded(choices: list[range]) -> str:
+    ranges = abbreviated((f"{values.start} to {values.stop - 1}" for values in choices), 8)
+    return f"the choices {ranges}" if choices else "real numbers"
 
 
-def environment_warnings(store: Store) -> list[str]:
-    """How the scoring environment differs from the one that made the data. Empty if it cannot be built."""
-    dataset = store.manifest
-    try:
-        environment = make_environment(dataset)
-    except NoEnvironment:
-        return []
-    spec, found = dataset.scoring_environment or {}, []
-    name = str(spec.get("id"))
-    if dataset.names_another_maze:
-        found.append(
-            f"{dataset.dataset_id} names an evaluation maze whose walls differ from those that its data was recorded "
-            "in. Policies are scored in the data's maze."
-        )
-    if changed := _changed_settings(dataset.environment or spec, spec):
-        found.append(
-            f"{dataset.dataset_id} asks for evaluation with another {' and '.join(changed)} than it was recorded with, "
-            "so scores may not be comparable with the data's returns."
-        )
-    if adaptive := sorted(_ADAPTIVE_WRAPPERS.intersection(wrapper for wrapper, _ in _wrappers(spec))):
-        found.append(
-            f"{dataset.dataset_id} does not hold the running statistics of its {' and '.join(adaptive)}. They start "
-            "afresh in each evaluation, so values there are not scaled as the data's are."
-        )
-    with environment, contextlib.suppress(OfflineRLError):  # Evaluation reports an environment that cannot step.
-        if actions_out_of_bounds(environment, dataset):
-            found.append(
-                f"The action bounds of {dataset.dataset_id} reach beyond those of {name}, which may clip or misread a "
-                "policy's actions. Check that both use the same units."
-            )
-        found += filter(None, [changed_reward(environment, name, store)])
-    return found
+def environment_warnings(store: Any) -> list[str]:  # ALIAS
+    return importlib.import_module("offline_rl._envs.differences").environment_warnings(store)
 
 
-def _options(spec: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in (spec.get("kwargs") or {}).items() if key != "render_mode"}
-
-
-def _wrappers(spec: dict[str, Any]) -> list[tuple[str, Any]]:
-    """The name and arguments of each wrapper that changes something."""
-    listed = [(str(one.get("entry_point")), one.get("kwargs")) for one in spec.get("additional_wrappers") or []]
-    return [(entry.partition(":")[2], options) for entry, options in listed if not only_observes(entry)]
-
-
-def _limit(spec: dict[str, Any]) -> int:
-    limit = spec.get("max_episode_steps")
-    if limit in (None, 0, -1, math.inf):
-        return STEP_LIMIT_IF_NONE
-    if not isinstance(limit, int | float) or not limit >= 1 or limit % 1:
-        raise ValueError(f"its max_episode_steps is {limit!r}, which is no number of steps")
-    return int(limit)  # PointMaze's specs say 1000000.0.
-
-
-def _changed_settings(recording: dict[str, Any], scoring: dict[str, Any]) -> list[str]:
-    """The maze is left out, because an evaluation's marks its own start and goal."""
-    if recording.get("id") != scoring.get("id"):
-        return ["environment"]
-    with contextlib.suppress(AttributeError, TypeError):  # A malformed recording spec does not stop evaluation.
-        recorded, scored = (_options(spec) | {"list of wrappers": _wrappers(spec)} for spec in (recording, scoring))
-        return [key for key in sorted({*recorded, *scored} - {"maze_map"}) if recorded.get(key) != scored.get(key)]
-    return []
+def simulator_versions(dataset: Manifest) -> dict[str, str]:  # ALIAS
+    return importlib.import_module("offline_rl._envs.packages").simulator_versions(dataset)

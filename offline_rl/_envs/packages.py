@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-import importlib
+import functools
 import importlib.metadata
 import importlib.util
 import io
@@ -13,10 +13,11 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from offline_rl._core.console import note
+from offline_rl._core.console import note, warn
 from offline_rl._core.errors import OfflineRLError, did_you_mean, first_line
+from offline_rl._schema.manifest import Manifest
 
 ALLOW_VARIABLE = "OFFLINE_RL_ALLOW_CODE"
 
@@ -38,7 +39,7 @@ _ENGINES = {
 
 
 class NoEnvironment(OfflineRLError):
-    pass
+    """The environment cannot be built, or does not fit the data."""
 
 
 def package_of(entry_point: str) -> str:
@@ -58,12 +59,12 @@ def named_by_user(name: str) -> EnvSpec:
             # Naming a module allows it, for this command and for the jobs that it starts.
             os.environ[ALLOW_VARIABLE] = ",".join([*allowed_modules(), module])
             note(f"Set {ALLOW_VARIABLE}={module} for later commands that need {key}.")
-    failures = "" if module else _import_until_registered(key, [*_installed_simulators(), *allowed_modules()])
+    else:
+        _import_until_registered(key, [*filter(importlib.util.find_spec, SIMULATORS), *allowed_modules()])
     if key in gym.registry:
         return gym.registry[key]
     raise NoEnvironment(
-        failures
-        or f"{key} is not a registered Gymnasium environment.{did_you_mean(key, gym.registry)} Install its simulator, "
+        f"{key} is not a registered Gymnasium environment.{did_you_mean(key, gym.registry)} Install its simulator, "
         f"or name the module that registers it, as in my_module:{key}."
     )
 
@@ -76,27 +77,19 @@ def named_by_dataset(name: str, entry_point: str) -> EnvSpec:
         import_or_explain(package)
     if module and is_allowed(module):
         import_or_explain(module)
-    failures = _import_until_registered(key, allowed_modules())
+    _import_until_registered(key, allowed_modules())
     if key in gym.registry and (not module or module in SIMULATORS or is_allowed(module)):
         _repair_robotics()
         return gym.registry[key]
-    if failures:
-        raise NoEnvironment(failures)
     if entry_point and is_allowed(entry_point):
         return EnvSpec(key, entry_point)
     if package in SIMULATORS or package == "gymnasium" or is_allowed(package):
-        raise NoEnvironment(
-            f"{name} is not a registered Gymnasium environment in the installed {package}. Install the version of it "
-            "that recorded the data."
-        )
-    if not package:
-        raise NoEnvironment(
-            f"{name} is not a registered Gymnasium environment. Name the module that registers it in {ALLOW_VARIABLE}."
-        )
-    raise NoEnvironment(
-        f"{name} is not a registered Gymnasium environment, so its code ({entry_point or module}) is not run. "
-        f"If you trust it, set {ALLOW_VARIABLE}={package}."
-    )
+        rest = f" in the installed {package}. Install the version of it that recorded the data."
+    elif package:
+        rest = f", so its code ({entry_point or module}) is not run. If you trust it, set {ALLOW_VARIABLE}={package}."
+    else:
+        rest = f". Name the module that registers it in {ALLOW_VARIABLE}."
+    raise NoEnvironment(f"{name} is not a registered Gymnasium environment{rest}")
 
 
 def import_or_explain(module: str) -> None:
@@ -110,26 +103,27 @@ def import_or_explain(module: str) -> None:
                 imported.ALEInterface.setLoggerMode(imported.LoggerMode.Error)
     except (Exception, SystemExit) as error:
         if not (isinstance(error, ModuleNotFoundError) and _is_under(module, error.name or "")):
-            raise NoEnvironment(
-                f"Importing {module} failed with {type(error).__name__}: {first_line(error)}. "
-                f"`python -c 'import {module}'` shows where."
-            ) from None
-        if module in SIMULATORS:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            message = f"Importing {module} failed with {cause}. `python -c 'import {module}'` shows where."
+        elif module in SIMULATORS:
             extra, distribution = SIMULATORS[module]
-            raise NoEnvironment(
-                f"The environment needs {distribution}: install the extra offline-rl[{extra}]."
-            ) from None
-        raise NoEnvironment(f"There is no module {module}. Install it, or add its folder to PYTHONPATH.") from None
+            message = f"The environment needs {distribution}: install the extra offline-rl[{extra}]."
+        else:
+            message = f"There is no module {module}. Install it, or add its folder to PYTHONPATH."
+        raise NoEnvironment(message) from None
 
 
-def versions_behind(spec: dict[str, Any]) -> dict[str, str]:
-    """The installed version of each package that the environment's behaviour depends on."""
-    entry_point = str(spec.get("entry_point") or spec.get("id"))
-    names = ["gymnasium", *(engine for module, engine in _ENGINES.items() if _is_under(entry_point, module))]
-    if (package := package_of(entry_point)) in SIMULATORS:
-        names.append(SIMULATORS[package][1])
-    elif package != "gymnasium":
-        names += importlib.metadata.packages_distributions().get(package, [])
+def simulator_versions(dataset: Manifest) -> dict[str, str]:
+    """The installed packages that the dataset's environments depend on, by the names that pip gives them."""
+    names = []
+    for spec in filter(None, (dataset.environment, dataset.scoring_environment)):
+        entry_point = str(spec.get("entry_point") or spec.get("id"))
+        names += ["gymnasium", *(engine for module, engine in _ENGINES.items() if _is_under(entry_point, module))]
+        package = package_of(entry_point)
+        if package in SIMULATORS:
+            names.append(SIMULATORS[package][1])
+        elif package != "gymnasium":
+            names += importlib.metadata.packages_distributions().get(package, [])
     versions = {}
     for name in names:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -137,20 +131,31 @@ def versions_behind(spec: dict[str, Any]) -> dict[str, str]:
     return versions
 
 
+def quieten_mujoco(entry_point: object = None) -> None:
+    """MuJoCo would print each warning for every environment, and append it to MUJOCO_LOG.TXT in the current folder."""
+    if isinstance(entry_point, str):
+        load_env_creator(entry_point)  # This imports MuJoCo, if the environment uses it.
+    mujoco = sys.modules.get("mujoco")
+    if mujoco and not mujoco.get_mju_user_warning():
+        mujoco.set_mju_user_warning(lambda text: _warn_of_mujoco(text.partition(" Time = ")[0]))
+
+
+@functools.cache
+def _warn_of_mujoco(text: str) -> None:
+    if "is deprecated" not in text:  # Those concern Gymnasium's model files, which users cannot change.
+        warn(f"MuJoCo: {text}")
+
+
 def allowed_modules() -> list[str]:
     return os.environ.get(ALLOW_VARIABLE, "").replace(",", " ").split()
-
-
-def _installed_simulators() -> list[str]:
-    return [package for package in SIMULATORS if importlib.util.find_spec(package)]
 
 
 def _is_under(entry_point: str, module: str) -> bool:
     return f"{entry_point.partition(':')[0]}.".startswith(f"{module}.")
 
 
-def _import_until_registered(key: str, modules: list[str]) -> str:
-    """Returns why the imports that failed did, since one of those may be the one that registers it."""
+def _import_until_registered(key: str, modules: list[str]) -> None:
+    """An import that fails matters only if no other module registers the environment."""
     failures = []
     for module in modules:
         if key not in gym.registry:
@@ -158,7 +163,8 @@ def _import_until_registered(key: str, modules: list[str]) -> str:
                 import_or_explain(module)
             except NoEnvironment as error:
                 failures.append(str(error))
-    return " ".join([f"{key} is not a registered Gymnasium environment.", *failures]) if failures else ""
+    if failures and key not in gym.registry:
+        raise NoEnvironment(" ".join([f"{key} is not a registered Gymnasium environment.", *failures]))
 
 
 def _repair_robotics() -> None:

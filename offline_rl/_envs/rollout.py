@@ -40,15 +40,13 @@ class Rollout:
     """One episode in each environment, in step with one another."""
 
     def __init__(self, environments: Sequence[gym.Env], agent: Agent, seeds: Sequence[int]) -> None:
-        self.environments, self.agent = environments, agent
+        self.environments = environments
+        self.agent = agent
+        starts = [environment.reset(seed=seed) for environment, seed in zip(environments, seeds, strict=False)]
         # Some environments hand back the same array at every step, so observations are copied.
-        self.observations, infos = {}, []
-        for number, seed in enumerate(seeds):
-            observation, info = environments[number].reset(seed=seed)
-            self.observations[number] = copy.deepcopy(observation)
-            infos.append(info)
+        self.observations = {number: copy.deepcopy(observation) for number, (observation, _) in enumerate(starts)}
         self.rewards = dict.fromkeys(self.observations, 0.0)
-        agent.start(seeds, infos)
+        agent.start(seeds, [info for _, info in starts])
 
     @property
     def running(self) -> bool:
@@ -58,11 +56,12 @@ class Rollout:
         """Take the agent's actions, or else these, in the episodes that are still going on."""
         actions = self.agent.act(self.observations, self.rewards) if actions is None else actions
         outcomes = {}
-        for (n, observation), action in zip(self.observations.items(), actions, strict=True):
-            following, reward, terminated, truncated, info = self.environments[n].step(copy.deepcopy(action))
-            flags = bool(terminated), bool(truncated)
-            outcomes[n] = Outcome(observation, action, float(reward), *flags, copy.deepcopy(following), info)
-        going_on = {n: outcome for n, outcome in outcomes.items() if not (outcome.terminated or outcome.truncated)}
-        self.observations = {n: outcome.next_observation for n, outcome in going_on.items()}
-        self.rewards = {n: outcome.reward for n, outcome in going_on.items()}
+        for (number, observation), action in zip(self.observations.items(), actions, strict=True):
+            following, reward, terminated, truncated, info = self.environments[number].step(copy.deepcopy(action))
+            following = copy.deepcopy(following)
+            outcome = Outcome(observation, action, float(reward), bool(terminated), bool(truncated), following, info)
+            outcomes[number] = outcome
+        going_on = [number for number, outcome in outcomes.items() if not (outcome.terminated or outcome.truncated)]
+        self.observations = {number: outcomes[number].next_observation for number in going_on}
+        self.rewards = {number: outcomes[number].reward for number in going_on}
         return outcomes

@@ -1,7 +1,9 @@
-"""Recording a dataset from a random policy or a trained one."""
+"""Recording a dataset from a random policy or a trained one, or from what an online run saw."""
 
+import contextlib
+import dataclasses
 import itertools
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -9,11 +11,16 @@ import numpy as np
 
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
+from offline_rl._envs.agents import NoisyAgent
 from offline_rl._envs.make import build_environment, description_of, make_environment
 from offline_rl._envs.rollout import MOST_ENVIRONMENTS, Agent, Outcome, Rollout, episode_generator
+from offline_rl._replay.experience_files import saved_steps
 from offline_rl._runs.run import Run
 from offline_rl._schema.manifest import Description
+from offline_rl._schema.specs import Spec
 from offline_rl._store.source import Episode
+from offline_rl._train.building import saved_policy
+from offline_rl._train.checkpoints import read_checkpoint
 
 
 class RandomAgent:
@@ -21,80 +28,74 @@ class RandomAgent:
         self.space = space
 
     def start(self, seeds: Sequence[int], infos: Sequence[Mapping[str, Any]]) -> None:
-        (seed,) = seeds
-        self.space.seed(int(episode_generator(seed).integers(2**31)))
+        self.space.seed(int(episode_generator(seeds[0]).integers(2**31)))
 
     def act(self, observations: Mapping[int, Any], rewards: Mapping[int, float]) -> list[Any]:
         return [self.space.sample()]
 
 
+@dataclasses.dataclass
 class Recording:
     """A source of whole episodes, until there are enough of them or of steps. Episode i resets with `seed + i`."""
 
-    def __init__(
-        self,
-        environments: list[gym.Env],
-        agent: Agent,
-        episodes: int | None,
-        steps: int | None,
-        seed: int,
-        /,
-        **facts: Any,
-    ) -> None:
-        self.environments, self.agent, self.seed = environments, agent, seed
-        self.count, self.expected_steps = episodes, steps or 0
-        self.description = description_of(environments[0], **facts)
+    description: Description
+    build: Callable[[], gym.Env]
+    agent: Agent
+    together: int
+    most_episodes: int | None
+    expected_steps: int
+    seed: int
 
     def episodes(self) -> Generator[Episode, None, None]:
-        steps, seeds = 0, itertools.islice(itertools.count(self.seed), self.count)
-        try:
-            while group := list(itertools.islice(seeds, len(self.environments))):
-                rollout, taken = Rollout(self.environments, self.agent, group), [list[Outcome]() for _ in group]
+        steps = 0
+        seeds = itertools.islice(itertools.count(self.seed), self.most_episodes)
+        with contextlib.ExitStack() as stack:
+            environments = [stack.enter_context(self.build()) for _ in range(self.together)]
+            while group := list(itertools.islice(seeds, self.together)):
+                rollout = Rollout(environments, self.agent, group)
+                played: list[list[Outcome]] = [[] for _ in group]
                 while rollout.running:
                     for number, outcome in rollout.step().items():
-                        taken[number].append(outcome._replace(info={}))
-                for seed, outcomes in zip(group, taken, strict=True):
+                        played[number].append(outcome._replace(info={}))
+                for seed, outcomes in zip(group, played, strict=True):
                     yield self._episode(seed - self.seed, outcomes)
-                    if 0 < self.expected_steps <= (steps := steps + len(outcomes)):
+                    steps += len(outcomes)
+                    if 0 < self.expected_steps <= steps:
                         return
-        finally:
-            for environment in self.environments:
-                environment.close()
 
     def _episode(self, number: int, outcomes: list[Outcome]) -> Episode:
         observations, actions, rewards, terminations, truncations, following, _ = zip(*outcomes, strict=True)
+        observations += following[-1:]
         return Episode(
             f"episode {number}",
-            [
-                np.array([field.pick(one) for one in (*observations, following[-1])])
-                for field in self.description.observations
-            ],
-            [np.array([field.pick(one) for one in actions]) for field in self.description.actions],
+            [np.array(list(map(field.pick, observations))) for field in self.description.observations],
+            [np.array(list(map(field.pick, actions))) for field in self.description.actions],
             np.array(rewards),
             np.array(terminations),
             np.array(truncations),
         )
 
 
-def random_recording(spec: dict[str, Any], episodes: int | None, steps: int | None, seed: int) -> Recording:
-    environment, origin = build_environment(spec), {"kind": "collect", "policy": "random", "seed": seed}
-    agent = RandomAgent(environment.action_space)
-    return Recording([environment], agent, episodes, steps, seed, environment=spec, source=origin)
+def random_recording(spec: Spec, episodes: int | None, steps: int | None, seed: int) -> Recording:
+    origin = {"kind": "collect", "policy": "random", "seed": seed}
+    with build_environment(spec) as environment:
+        description = description_of(environment, environment=spec, source=origin)
+        agent = RandomAgent(environment.action_space)
+    return Recording(description, lambda: build_environment(spec), agent, 1, episodes, steps or 0, seed)
 
 
 def policy_recording(
     run: Run, which: str, noise: float, episodes: int | None, steps: int | None, seed: int
 ) -> Recording:
-    path = run.saved_policy(which)
-    from offline_rl._envs.agents import NoisyAgent
-    from offline_rl._train.building import saved_policy
-
-    (policy, step), dataset = saved_policy(run, path), run.record.dataset
-    # Whole episodes wait in memory until their group ends, which is too much for images.
-    count = 1 if policy.spaces.images else min(episodes or MOST_ENVIRONMENTS, MOST_ENVIRONMENTS)
-    environments, agent = [make_environment(dataset) for _ in range(count)], NoisyAgent(policy, noise)
+    policy, step = saved_policy(run, run.saved_policy(which))
+    dataset = run.record.dataset
     origin = {"kind": "collect", "run": run.record.id, "policy": which, "step": step, "noise": noise, "seed": seed}
-    return Recording(environments, agent, episodes, steps, seed, environment=dataset.scoring_environment, source=origin)
+    with make_environment(dataset) as environment:
+        description = description_of(environment, environment=dataset.scoring_environment, source=origin)
+    # Whole episodes wait in memory until their group ends, which is too much for images.
+    together = 1 if policy.spaces.images else min(episodes or MOST_ENVIRONMENTS, MOST_ENVIRONMENTS)
+    agent = NoisyAgent(policy, noise)
+    return Recording(description, lambda: make_environment(dataset), agent, together, episodes, steps or 0, seed)
 
 
 class Replay:
@@ -104,30 +105,35 @@ class Replay:
         if not run.is_online or not run.checkpoints():
             raise OfflineRLError(f"{run.path} has not acted in an environment. Pass an online or fine-tuning run.")
         dataset = run.record.dataset
-        if texts := [field.label("observation") for field in dataset.observations if field.kind == "text"]:
-            raise OfflineRLError(f"{run.path} did not keep the text in {texts[0]}. Record its policy with --run.")
-        from offline_rl._train.checkpoints import read_checkpoint
-
-        self.run, self.count, self.rows = run, episodes, read_checkpoint(run.checkpoints()[-1])[1]["env_steps"]
-        self.expected_steps = min(steps or self.rows, self.rows)
-        if (steps or 0) > self.rows:
-            warn(f"{run.path} has taken only {self.rows:,} steps, so the dataset has no more.")
+        for field in dataset.observations:
+            if field.kind == "text":
+                label = field.label("observation")
+                raise OfflineRLError(f"{run.path} did not keep the text in {label}. Record its policy with --run.")
+        self.run = run
+        self.most_episodes = episodes
+        self.saved_steps = read_checkpoint(run.checkpoints()[-1])[1]["env_steps"]
+        self.expected_steps = min(steps or self.saved_steps, self.saved_steps)
+        if steps and steps > self.saved_steps:
+            warn(f"{run.path} has taken only {self.saved_steps:,} steps, so the dataset has no more.")
         origin = {"kind": "collect", "run": run.record.id, "policy": "replay"}
         self.description = Description.model_validate(dataset.model_dump() | {"source": origin, "notes": ()})
 
     def episodes(self) -> Generator[Episode, None, None]:
-        from offline_rl._replay.experience_files import saved_steps
-
-        done, groups = 0, itertools.groupby(saved_steps(self.run.experience_path, self.rows), key=lambda row: row[1])
-        for number, group in itertools.islice(groups, self.count):
-            observations, actions, rewards, terminations, truncations, following = zip(
-                *(step for *_, step in group), strict=True
+        done = 0
+        by_episode = itertools.groupby(saved_steps(self.run.experience_path, self.saved_steps), key=lambda row: row[1])
+        for number, rows in itertools.islice(by_episode, self.most_episodes):
+            steps = [step for *_, step in rows]
+            observations, actions, rewards, terminations, truncations, following = zip(*steps, strict=True)
+            yield Episode(
+                f"episode {number}",
+                [np.array(values) for values in zip(*observations, following[-1], strict=True)],
+                [np.array(values) for values in zip(*actions, strict=True)],
+                np.array(rewards),
+                np.array(terminations),
+                np.array(truncations),
             )
-            fields = [np.array(values) for values in zip(*observations, following[-1], strict=True)]
-            taken = [np.array(values) for values in zip(*actions, strict=True)]
-            flags = np.array(terminations), np.array(truncations)
-            yield Episode(f"episode {number}", fields, taken, np.array(rewards), *flags)
-            if (done := done + len(rewards)) >= self.expected_steps:
-                if done >= self.rows and number + 1 < (self.count or 0):
-                    warn(f"{self.run.path} has only {number + 1:,} episodes, so the dataset has no more.")
+            done += len(steps)
+            if done >= self.saved_steps and number + 1 < (self.most_episodes or 0):
+                warn(f"{self.run.path} has only {number + 1:,} episodes, so the dataset has no more.")
+            if done >= self.expected_steps:
                 return

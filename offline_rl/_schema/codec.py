@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.lists import abbreviated
 from offline_rl._schema.manifest import Code, Coding, Description, LoggedColumn
 from offline_rl._schema.spaces import SpaceField
 
-MOST_SHOWN = 12
 NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "\\n")
 """These are missing in any column. `none` is not, since it is a common name for doing nothing."""
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00\u200b\ufeff]")
@@ -25,8 +25,8 @@ def code_key(value: Any) -> str | float:
         return str(value).lower()
     text = " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFKC", str(value))).split())
     with contextlib.suppress(ValueError):
-        if math.isfinite(number := float(text)):
-            return number
+        if math.isfinite(float(text)):
+            return float(text)
     return text.casefold().removesuffix(".") if len(text) > 1 else text
 
 
@@ -46,14 +46,26 @@ def encoded(column: LoggedColumn, values: np.ndarray) -> np.ndarray:
 
 
 def _positions(name: str, codes: Sequence[Code], values: np.ndarray) -> np.ndarray:
-    known = {code_key(code): position for position, code in enumerate(codes)}
-    distinct, inverse = (values, slice(None)) if values.dtype == object else np.unique(values, return_inverse=True)
-    try:
-        return np.array([math.nan if value != value else known[code_key(value)] for value in distinct])[inverse]
-    except KeyError as error:
-        raise OfflineRLError(
-            f"{name!r} holds {error}, which the log never did. Give it one of {listed_codes(codes)}."
-        ) from None
+    """The exact spelling comes first, because `250.1` and `250.10` may be two codes."""
+    by_spelling = {code: position for position, code in enumerate(codes) if isinstance(code, str)}
+    by_key: dict[str | float, list[int]] = {}
+    for position, code in enumerate(codes):
+        by_key.setdefault(code_key(code), []).append(position)
+
+    def position_of(value: Any) -> float:
+        if value != value:
+            return math.nan
+        spelling = str(value).strip()
+        matches = [by_spelling[spelling]] if spelling in by_spelling else by_key.get(code_key(value), [])
+        if len(matches) != 1:
+            fix = f"Give it one of {listed_codes(codes)}."
+            raise OfflineRLError(f"{name!r} holds {code_key(value)!r}, which the log never did. {fix}")
+        return matches[0]
+
+    if values.dtype == object:
+        return np.array([position_of(value) for value in values])
+    distinct, inverse = np.unique(values, return_inverse=True)
+    return np.array([position_of(value) for value in distinct])[inverse]
 
 
 def decoded(column: LoggedColumn, stored: np.ndarray) -> np.ndarray:
@@ -63,10 +75,8 @@ def decoded(column: LoggedColumn, stored: np.ndarray) -> np.ndarray:
     if not column.codes:
         return stored
     flat = stored.reshape(len(stored), len(column.codes))
-    parts = [
-        np.array(codes, object if has_words(column) else None)[flat[:, element]]
-        for element, codes in enumerate(column.codes)
-    ]
+    dtype = object if has_words(column) else None
+    parts = [np.array(codes, dtype)[flat[:, element]] for element, codes in enumerate(column.codes)]
     return np.stack(parts, axis=1).reshape(stored.shape)
 
 
@@ -77,26 +87,24 @@ def joined(
     parts: list[list[np.ndarray]] = [[] for _ in fields]
     for column, array in zip(columns, arrays, strict=True):
         parts[column.field].append(array.reshape(len(array), math.prod(column.shape)))
-    return [
-        (part[0] if len(part) == 1 else np.hstack(part)).reshape(-1, *field.shape)
-        for part, field in zip(parts, fields, strict=True)
-    ]
+    return [np.hstack(part).reshape(-1, *field.shape) for part, field in zip(parts, fields, strict=True)]
 
 
 def split(columns: Sequence[LoggedColumn], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """One array for each field -> one for each column."""
-    found, taken = [], [0] * len(arrays)
+    remaining = [array.reshape(len(array), -1) for array in arrays]
+    parts = []
     for column in columns:
-        array, start = arrays[column.field], taken[column.field]
-        taken[column.field] += math.prod(column.shape)
-        found.append(array.reshape(len(array), -1)[:, start : taken[column.field]].reshape(-1, *column.shape))
-    return found
+        part, remaining[column.field] = np.hsplit(remaining[column.field], [math.prod(column.shape)])
+        parts.append(part.reshape(-1, *column.shape))
+    return parts
 
 
 def filled_forward(values: np.ndarray, first: np.ndarray, limit: int) -> np.ndarray:
     """Each NaN takes its last known value, if that is at most `limit` rows back and no `first` row lies between."""
     rows = np.arange(len(values)).reshape(-1, *[1] * (values.ndim - 1))
-    sources = np.maximum.accumulate(np.where(~np.isnan(values) | first.reshape(rows.shape), rows, 0))
+    is_source = ~np.isnan(values) | first.reshape(rows.shape)
+    sources = np.maximum.accumulate(np.where(is_source, rows, 0))
     return np.where(rows - sources <= limit, np.take_along_axis(values, sources, axis=0), values)
 
 
@@ -117,21 +125,22 @@ def columns_of(description: Description, root: str, field: SpaceField) -> list[L
 
 def element_labels(description: Description, root: str, field: SpaceField) -> list[str]:
     """A name for each of a field's elements, for messages."""
-    names = [
-        f"{column.name}[{n}]" if column.shape else column.name
-        for column in columns_of(description, root, field)
-        for n in range(math.prod(column.shape))
-    ] or description.element_names.get(root, [])
+    names = []
+    for column in columns_of(description, root, field):
+        names += [f"{column.name}[{n}]" if column.shape else column.name for n in range(math.prod(column.shape))]
+    names = names or description.element_names.get(root, [])
     return names if len(names) == field.size else [f"{field.label(root)}[{n}]" for n in range(field.size)]
 
 
 def element_offsets(description: Description, root: str, field: SpaceField) -> list[float]:
-    columns = columns_of(description, root, field)
-    return [offset for c in columns for offset in c.offsets or [0.0] * math.prod(c.shape)] or [0.0] * field.size
+    offsets: list[float] = []
+    for column in columns_of(description, root, field):
+        offsets += column.offsets or [0.0] * math.prod(column.shape)
+    return offsets or [0.0] * field.size
 
 
 def listed_codes(codes: Sequence[Code]) -> str:
-    return ", ".join(map(repr, codes[:MOST_SHOWN])) + (f" ... ({len(codes):,})" if len(codes) > MOST_SHOWN else "")
+    return abbreviated(map(repr, codes), 12)
 
 
 def explained(coding: Coding) -> tuple[str, ...]:
@@ -145,7 +154,8 @@ def explained(coding: Coding) -> tuple[str, ...]:
             lines.append(f"{column.name!r} is stored less {offsets}, so that float32 keeps its digits")
         if column.resized:
             lines.append(f"{column.name!r} is scaled to {column.shape[0]} by {column.shape[1]}")
-    if tokens := dict.fromkeys(token for column in coding.observations for token in column.missing):
+    tokens = dict.fromkeys(token for column in coding.observations for token in column.missing)
+    if tokens:
         lines.append(f"a missing value is written as {listed_codes(list(tokens))}")
     if coding.fill_forward:
         lines.append(f"missing observations take their last value, at most {coding.fill_forward} in a row")

@@ -34,5 +34,6 @@ def id_of_folder(name: str) -> str:
 
 def require_own_name(dataset_id: str) -> None:
     """A user's data under an official ID would pass for the official data in every run and report."""
-    if (group := checked_id(dataset_id).partition("/")[0]) in RESERVED_GROUPS and "/" in dataset_id:
+    group, _, rest = checked_id(dataset_id).partition("/")
+    if rest and group in RESERVED_GROUPS:
         raise OfflineRLError(f"IDs that start with {group}/ are kept for published datasets. Choose another name.")

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field, model_validator
 
-from offline_rl._schema.mazes import in_the_recorded_maze
+from offline_rl._schema.migrations import migrated_manifest
+from offline_rl._schema.records import Record
 from offline_rl._schema.spaces import SpaceField
+from offline_rl._schema.specs import Spec, in_the_recorded_maze, with_sticky_actions
 
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, protected_namespaces=())  # Pydantic 2.9 warns of `model_*` fields.
+Code = str | int | float
 
 
 class Reference(Record):
@@ -21,9 +21,6 @@ class Reference(Record):
 
     def score(self, episode_return: float) -> float:
         return 100 * (episode_return - self.low) / (self.high - self.low)
-
-
-Code = str | int | float
 
 
 class LoggedColumn(Record):
@@ -45,7 +42,7 @@ class LoggedColumn(Record):
 
 
 class Coding(Record):
-    """What an import did to a log's values. `_config/coding.py` applies it and undoes it."""
+    """What an import did to a log's values. `codec.py` applies it and undoes it."""
 
     observations: tuple[LoggedColumn, ...]
     actions: tuple[LoggedColumn, ...]
@@ -61,13 +58,13 @@ class Description(Record):
     observation_space: str
     """In Minari's JSON form, with the original types."""
     action_space: str
-    environment: dict[str, Any] | None = None
+    environment: Spec | None = None
     """The Gymnasium spec of the environment that recorded the data."""
-    eval_environment: dict[str, Any] | None = None
+    eval_environment: Spec | None = None
     reference: Reference | None = None
-    source: dict[str, Any] = {}
+    source: dict[str, Any] = Field(default_factory=dict)
     """Where the data came from: a `kind`, and for files their hashes."""
-    element_names: dict[str, list[str]] = {}
+    element_names: dict[str, list[str]] = Field(default_factory=dict)
     """For `observation` and `action`, the log's column behind each element, where there is one each."""
     coding: Coding | None = None
     """None if the stored values are the logged ones."""
@@ -79,7 +76,7 @@ class Description(Record):
     """What was assumed or repaired in reading it."""
 
     @property
-    def scoring_environment(self) -> dict[str, Any] | None:
+    def scoring_environment(self) -> Spec | None:
         return in_the_recorded_maze(self.eval_environment, self.environment) or self.environment
 
     @property
@@ -88,16 +85,13 @@ class Description(Record):
         return in_the_recorded_maze(self.eval_environment, self.environment) != self.eval_environment
 
     @property
-    def needs_version_2(self) -> bool:
-        """Whether a release that knows only format version 1 would misread it."""
-        return bool(self.coding) or not self.has_rewards or any(field.is_action_mask for field in self.observations)
-
-    @property
     def names_environment(self) -> bool:
         return bool(self.scoring_environment)
 
 
 class Spread(Record):
+    """The mean, standard deviation and range of some numbers."""
+
     mean: float
     std: float
     min: float
@@ -119,6 +113,15 @@ class Manifest(Description):
     returns: Spread
     infos: tuple[tuple[str, ...], ...] = ()
     faults: tuple[str, ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete(cls, record: Any) -> Any:
+        if not isinstance(record, dict):
+            return record
+        if record.get("episodes") and not record.get("eval_environment"):
+            record = record | {"eval_environment": with_sticky_actions(record.get("environment"))}
+        return migrated_manifest(record)
 
     @property
     def mean_return(self) -> float | None:

@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from offline_rl._schema.records import Record
 
 Kind = Literal["box", "image", "discrete", "multi_discrete", "multi_binary", "text"]
+MOST_COMBINATIONS = 1024
+"""Several discrete parts become one discrete action, unless they have more combinations than this."""
 
 
-class SpaceField(BaseModel):
+class SpaceField(Record):
     """One array in a space. A Box is one field; a Dict or Tuple has one for each leaf."""
-
-    model_config = ConfigDict(frozen=True)
 
     path: tuple[str | int, ...] = ()
     """The Dict keys and Tuple positions that lead to it."""
@@ -47,9 +47,9 @@ class SpaceField(BaseModel):
     @property
     def dtype(self) -> str:
         """The type that it is stored as."""
-        return {"box": "int64" if self.integer else "float32", "image": "uint8", "multi_binary": "int8"}.get(
-            self.kind, "int64"
-        )
+        if self.kind == "box" and not self.integer:
+            return "float32"
+        return {"image": "uint8", "multi_binary": "int8"}.get(self.kind, "int64")
 
     def label(self, root: str) -> str:
         return "/".join([root, *map(str, self.path)])
@@ -66,20 +66,24 @@ def numeric(fields: Sequence[SpaceField]) -> list[SpaceField]:
     return [field for field in fields if field.kind != "text"]
 
 
+MOST_COMBINATIONS = 1024
+"""Several discrete parts become one discrete action, unless they have more combinations than this."""
+
+
+def without_ones(shape: Sequence[int]) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
 def describe(fields: Sequence[SpaceField], bounds: bool = False) -> str:
-    def one(field: SpaceField) -> str:
+    texts = []
+    for field in fields:
         text = f"{'/'.join(map(str, field.path))} {field.kind}{list(field.shape) or ''}".strip()
         if field.is_action_mask:
-            return f"{text} of legal actions"
-        lows, highs = ([value for value in side if value is not None] for side in (field.low, field.high))
-        bounded = bounds and lows and len(lows) == len(highs) == len(field.low)
-        return f"{text} from {min(lows):g} to {max(highs):g}" if bounded else text
-
-    return ", ".join(map(one, fields))
-
-
-# Several discrete parts become one discrete action, unless they have more combinations than this.
-MOST_COMBINATIONS = 1024
+            text += " of legal actions"
+        elif bounds and field.low and None not in field.low + field.high:
+            text += f" from {min(low or 0 for low in field.low):g} to {max(high or 0 for high in field.high):g}"
+        texts.append(text)
+    return ", ".join(texts)
 
 
 def choices_of(field: SpaceField) -> list[range]:

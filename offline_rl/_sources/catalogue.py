@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+from collections.abc import Iterable
 
 from offline_rl._core.errors import did_you_mean
 from offline_rl._core.paths import bundled, home, minari_home
@@ -11,26 +12,27 @@ from offline_rl._schema.dataset_ids import EMBEDDED_ID, id_of_folder, is_id
 MAX_NAMESPACE_DEPTH = 5
 
 
-def expand_braces(pattern: str) -> list[str]:
-    return list(map("".join, itertools.product(*(part.split(",") for part in re.split(r"[{}]", pattern)))))
-
-
 @functools.cache
 def official_ids() -> list[str]:
-    lines = (bundled("datasets") / "official.txt").read_text().splitlines()
-    return [name for line in lines if line and not line.startswith("#") for name in expand_braces(line)]
+    ids: list[str] = []
+    for line in (bundled("datasets") / "official.txt").read_text().splitlines():
+        if not line.startswith("#"):
+            alternatives = [part.split(",") for part in re.split(r"[{}]", line)]  # As a shell expands braces.
+            ids += map("".join, itertools.product(*alternatives))
+    return ids
 
 
 def stored_ids() -> list[str]:
-    return sorted(name for path in home().glob("stores/*") if is_id(name := id_of_folder(path.name)))
+    return sorted(filter(is_id, [id_of_folder(path.name) for path in home().glob("stores/*")]))
 
 
 def minari_ids() -> list[str]:
-    folders = (f for depth in range(1, MAX_NAMESPACE_DEPTH + 1) for f in minari_home().glob("*/" * depth + "data"))
-    return sorted(name for folder in folders if is_id(name := folder.parent.relative_to(minari_home()).as_posix()))
+    root = minari_home()
+    folders = [data.parent for depth in range(MAX_NAMESPACE_DEPTH) for data in root.glob("*/" * depth + "*/data")]
+    return sorted(filter(is_id, [folder.relative_to(root).as_posix() for folder in folders]))
 
 
-def nearest(dataset_id: str, more: list[str] | None = None) -> str:
+def nearest(dataset_id: str, more: Iterable[str] = ()) -> str:
     """A sentence, with a leading space, that offers the nearest known IDs."""
-    known = {*stored_ids(), *minari_ids(), *official_ids(), EMBEDDED_ID, *(more or [])}
+    known = {*stored_ids(), *minari_ids(), *official_ids(), EMBEDDED_ID, *more}
     return did_you_mean(dataset_id, sorted(known - {dataset_id}), count=3)

@@ -25,15 +25,19 @@ def opened(path: Path) -> Iterator[h5py.File]:
         with _open_for_reading(path) as file:
             # HDF5 otherwise keeps each episode's metadata, and memory grows with the file.
             cache = file.id.get_mdc_config()
-            cache.set_initial_size, cache.initial_size, cache.min_size, cache.max_size = True, 2**20, 2**20, 2**20
+            cache.set_initial_size = True
+            cache.initial_size = cache.min_size = cache.max_size = 2**20
             file.id.set_mdc_config(cache)
             yield file
     except BlockingIOError:
         raise OfflineRLError(f"Another process is writing {path}. Try again when it has closed the file.") from None
     except PermissionError:
         raise OfflineRLError(f"Cannot read {path}: permission denied. Get read access to it.") from None
+    except UnicodeDecodeError as error:
+        raise BadData(f"{path.name} holds {error.object[:40]!r}, which is not UTF-8 text") from None
     except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
-        if sizes := re.search(r"truncated file: eof = (\d+).*stored_eof = (\d+)", str(error)):
+        sizes = re.search(r"truncated file: eof = (\d+).*stored_eof = (\d+)", str(error))
+        if sizes:
             raise BadData(f"{path.name} is cut short: it has {int(sizes[1]):,} of {int(sizes[2]):,} bytes") from None
         raise BadData(f"{path.name} is damaged or is not an HDF5 file ({first_line(error)})") from None
 
@@ -72,7 +76,8 @@ def array_id(group: Any, *names: str) -> Any:
 
 def read(group: Any, *names: str) -> np.ndarray:
     array = array_id(group, *names)
-    shape, dtype = array.shape, array.dtype
+    dtype = array.dtype
+    shape = array.shape
     if np.prod(shape, dtype=float) * dtype.itemsize > MAX_READ_BYTES:
         raise BadData(f"{_name_of(array)} is over the limit of {MAX_READ_BYTES // 2**30} GiB for one episode's array")
     if dtype.kind not in "biuf":
@@ -86,7 +91,7 @@ def array_paths(group: Any, depth: int = MAX_DEPTH) -> list[tuple[str, ...]]:
     """Every array with rows below a group. Links are listed as arrays, so that using one is refused by name."""
     paths: list[tuple[str, ...]] = []
     for raw in group:
-        name = raw.decode(errors="replace")
+        name = raw.decode()
         item = h5py.h5o.open(group, raw) if group.links.get_info(raw).type == h5py.h5l.TYPE_HARD else None
         if isinstance(item, h5py.h5g.GroupID) and depth:
             paths += [(name, *path) for path in array_paths(item, depth - 1)]
@@ -104,4 +109,4 @@ def numbered(group: h5py.Group, prefix: str) -> list[str]:
 
 
 def _name_of(item: Any) -> str:
-    return h5py.h5i.get_name(item).decode(errors="replace").lstrip("/") or "the file"
+    return h5py.h5i.get_name(item).decode().lstrip("/") or "the file"

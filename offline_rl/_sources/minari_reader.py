@@ -4,6 +4,7 @@ Minari's own loader is not used: it runs the entry point in a dataset's metadata
 out of the file, and believes the episode count.
 """
 
+import functools
 import io
 import json
 import math
@@ -20,19 +21,19 @@ from offline_rl._core.files import read_json, sha256_of
 from offline_rl._envs.make import NoEnvironment, build_environment
 from offline_rl._schema.manifest import Description, Reference
 from offline_rl._schema.spaces import SpaceField
-from offline_rl._sources import hdf5
+from offline_rl._sources import arrow, hdf5
 from offline_rl._store.minari_spaces import described, parse_space
 from offline_rl._store.source import BadData, Episode
 
 HDF5_NAME = "main_data.hdf5"
-_PER_STEP = ("rewards", "terminations", "truncations")
 
 Read = Callable[[Sequence[str | int]], np.ndarray]
 
 
 class MinariSource:
     def __init__(self, folder: Path, origin: dict[str, Any], infos: bool = False) -> None:
-        self.data, self.infos = folder / "data", infos
+        self.data = folder / "data"
+        self.infos = infos
         self.metadata = _metadata(self.data)
         self.format = self.metadata.get("data_format", "hdf5")
         if self.format not in ("hdf5", "arrow", "parquet"):
@@ -40,7 +41,8 @@ class MinariSource:
         if self.format == "hdf5" and not (self.data / HDF5_NAME).is_file():
             raise BadData(f"it has metadata but no data: data/{HDF5_NAME} is missing")
         self.description = _description(self.metadata, origin | {"infos": infos})
-        self.expected_steps = steps if isinstance(steps := self.metadata.get("total_steps"), int) else 0
+        steps = self.metadata.get("total_steps")
+        self.expected_steps = steps if isinstance(steps, int) else 0
 
     def episodes(self) -> Generator[Episode, None, None]:
         steps = 0
@@ -56,43 +58,51 @@ class MinariSource:
             for name in names:
                 group = hdf5.member(file.id, name)
 
-                def read(path: Sequence[str | int], group: Any = group) -> np.ndarray:
-                    return hdf5.read(group, *(f"_index_{part}" if isinstance(part, int) else part for part in path))
-
                 has_infos = self.infos and group.links.exists(b"infos")
-                yield self._episode(name, read, hdf5.array_paths(hdf5.member(group, "infos")) if has_infos else [])
+                infos = hdf5.array_paths(hdf5.member(group, "infos")) if has_infos else []
+                yield self._episode(name, functools.partial(_read_hdf5, group), infos)
 
     def _from_arrow(self) -> Iterator[Episode]:
-        from offline_rl._sources import arrow
-
-        folders = sorted((path for path in self.data.iterdir() if path.name.isdecimal()), key=lambda p: int(p.name))
-        self._require_total("total_episodes", len(folders))
-        for folder in folders:
+        names = sorted((path.name for path in self.data.iterdir() if path.name.isdecimal()), key=int)
+        self._require_total("total_episodes", len(names))
+        for name in names:
             # Whole: Minari reads a batch for each episode, and so misreads those over 32,768 steps.
-            table = arrow.read_whole(folder / f"part-0.{self.format}")
-
-            def read(path: Sequence[str | int], table: Any = table) -> np.ndarray:
-                column = arrow.leaf(table, list(map(str, path)))
-                is_padded = path[0] not in ("observations", "infos")
-                return arrow.to_numpy(column[:-1] if is_padded else column, "/".join(map(str, path)))
-
+            table = arrow.read_whole(self.data / name / f"part-0.{self.format}")
             infos = [path[1:] for path in arrow.leaf_paths(table.schema) if self.infos and path[0] == "infos"]
-            yield self._episode(f"episode_{folder.name}", read, infos)
+            yield self._episode(f"episode_{name}", functools.partial(_read_arrow, table), infos)
 
-    def _episode(self, name: str, read: Read, infos: list[tuple[str, ...]]) -> Episode:
+    def _episode(self, name: str, read: Read, info_paths: list[tuple[str, ...]]) -> Episode:
         notes: list[str] = []
-        observations, actions = (
-            [_in_shape(read([root, *field.path]), field, name, root, notes) for field in fields]
-            for root, fields in (("observations", self.description.observations), ("actions", self.description.actions))
-        )
-        rewards, terminations, truncations = (read([key]) for key in _PER_STEP)
-        kept = {path: read(["infos", *path]) for path in infos}
-        kept = {path: np.empty(0) if _is_jpeg(values) else values for path, values in kept.items()}  # Left out.
-        return Episode(name, observations, actions, rewards, terminations, truncations, infos=kept, notes=tuple(notes))
 
-    def _require_total(self, key: str, found: int) -> None:
-        if self.metadata.get(key, found) != found:
-            raise BadData(f"its metadata says {key} is {self.metadata[key]}, but the data holds {found}")
+        def read_fields(root: str, fields: Sequence[SpaceField]) -> list[np.ndarray]:
+            return [_in_shape(read([root, *field.path]), field, name, root, notes) for field in fields]
+
+        infos = {path: read(["infos", *path]) for path in info_paths}
+        return Episode(
+            name,
+            observations=read_fields("observations", self.description.observations),
+            actions=read_fields("actions", self.description.actions),
+            rewards=read(["rewards"]),
+            terminations=read(["terminations"]),
+            truncations=read(["truncations"]),
+            infos={path: np.empty(0) if _is_jpeg(values) else values for path, values in infos.items()},  # Left out.
+            notes=tuple(notes),
+        )
+
+    def _require_total(self, key: str, counted: int) -> None:
+        if self.metadata.get(key, counted) != counted:
+            raise BadData(f"its metadata says {key} is {self.metadata[key]}, but the data holds {counted}")
+
+
+def _read_hdf5(group: Any, path: Sequence[str | int]) -> np.ndarray:
+    return hdf5.read(group, *(f"_index_{part}" if isinstance(part, int) else part for part in path))
+
+
+def _read_arrow(table: Any, path: Sequence[str | int]) -> np.ndarray:
+    names = list(map(str, path))
+    column = arrow.leaf(table, names)
+    is_padded = path[0] not in ("observations", "infos")
+    return arrow.to_numpy(column[:-1] if is_padded else column, "/".join(names))
 
 
 def file_hashes(folder: Path) -> dict[str, str]:
@@ -115,7 +125,8 @@ def _in_shape(values: np.ndarray, field: SpaceField, episode: str, root: str, no
             f"{field.label(root)} were saved as JPEG, which changed their values; if they are codes and not "
             "pixels, record them again with Minari 0.5.4 or later"
         )
-    return np.stack([_decoded(bytes(frame), field, episode) for frame in values])
+    frames = (_decoded(bytes(frame), field, episode) for frame in values)
+    return np.fromiter(frames, np.dtype((np.uint8, field.shape)), len(values))
 
 
 def _is_jpeg(values: np.ndarray, raw_size: int | None = None) -> bool:
@@ -144,29 +155,35 @@ def _metadata(data: Path) -> dict[str, Any]:
         raise BadData(f"it has neither data/{METADATA_FILE_NAME} nor data/{HDF5_NAME}")
     with hdf5.opened(data / HDF5_NAME) as file:  # Minari 0.4 and older kept it in the file's attributes.
         values = {key: value.item() if isinstance(value, np.generic) else value for key, value in file.attrs.items()}
-    return {key: value.decode(errors="replace") if isinstance(value, bytes) else value for key, value in values.items()}
+        return {key: value.decode() if isinstance(value, bytes) else value for key, value in values.items()}
 
 
 def _description(metadata: dict[str, Any], origin: dict[str, Any]) -> Description:
-    spec, found = _spec(metadata, "env_spec"), []
-    for key in ("observation_space", "action_space"):
-        if metadata.get(key):
-            found.append(parse_space(metadata[key], key))
-            continue
-        try:
-            with build_environment(spec or {}) as environment:
-                found.append(getattr(environment, key))
-        except NoEnvironment as error:
-            reason = f", and its environment cannot tell ({str(error).rstrip('.')})" if spec else ""
-            raise BadData(f"its metadata has no {key}{reason}") from None
-    facts: dict[str, Any] = {
-        "environment": spec,
-        "eval_environment": _spec(metadata, "eval_env_spec"),
-        "reference": _reference(metadata),
-    }
-    if not facts["reference"] and any(metadata.get(key) is not None for key in ("ref_min_score", "ref_max_score")):
-        facts["notes"] = ("its ref_min_score and ref_max_score are not two rising numbers, so no score is normalised",)
-    return described(found[0], found[1], source=origin, **facts)
+    reference = _reference(metadata)
+    notes = []
+    if not reference and any(metadata.get(key) is not None for key in ("ref_min_score", "ref_max_score")):
+        notes.append("its ref_min_score and ref_max_score are not two rising numbers, so no score is normalised")
+    return described(
+        _space(metadata, "observation_space"),
+        _space(metadata, "action_space"),
+        environment=_spec(metadata, "env_spec"),
+        eval_environment=_spec(metadata, "eval_env_spec"),
+        reference=reference,
+        source=origin,
+        notes=notes,
+    )
+
+
+def _space(metadata: dict[str, Any], key: str) -> Any:
+    if metadata.get(key):
+        return parse_space(metadata[key], key)
+    spec = _spec(metadata, "env_spec")
+    try:
+        with build_environment(spec or {}) as environment:
+            return getattr(environment, key)
+    except NoEnvironment as error:
+        reason = f", and its environment cannot tell ({str(error).rstrip('.')})" if spec else ""
+        raise BadData(f"its metadata has no {key}{reason}") from None
 
 
 def _spec(metadata: dict[str, Any], key: str) -> dict[str, Any] | None:
@@ -179,7 +196,8 @@ def _spec(metadata: dict[str, Any], key: str) -> dict[str, Any] | None:
 
 
 def _reference(metadata: dict[str, Any]) -> Reference | None:
-    low, high = metadata.get("ref_min_score"), metadata.get("ref_max_score")
+    low = metadata.get("ref_min_score")
+    high = metadata.get("ref_max_score")
     if isinstance(low, int | float) and isinstance(high, int | float) and math.isfinite(high - low) and low < high:
         return Reference(low=low, high=high, name="the dataset's Minari metadata")
     return None

@@ -1,5 +1,6 @@
 """From Minari's serialised spaces to the fields that a store holds."""
 
+import functools
 import json
 import math
 from collections.abc import Iterator
@@ -57,49 +58,51 @@ def leaves(space: spaces.Space, path: tuple[str | int, ...] = ()) -> Iterator[tu
 def with_bounds(space: spaces.Space, bounds: tuple[float, float] | str) -> spaces.Space:
     """An action space whose boxes have other bounds. `data` gives none, so that a policy spans the logged range."""
     low, high = bounds if isinstance(bounds, tuple) else (-np.inf, np.inf)
-
-    def changed(part: spaces.Space) -> spaces.Space:
-        if isinstance(part, spaces.Dict):
-            return spaces.Dict({key: changed(child) for key, child in part.spaces.items()})
-        if isinstance(part, spaces.Tuple):
-            return spaces.Tuple(map(changed, part.spaces))
-        return spaces.Box(low, high, part.shape, np.float32) if isinstance(part, spaces.Box) else part
-
     if not any(isinstance(leaf, spaces.Box) for _, leaf in leaves(space)):
         raise BadData("--action-bounds is for amounts, and its actions are all discrete", "Leave it out.")
-    return changed(space)
+
+    def bounded(part: spaces.Space) -> spaces.Space:
+        if isinstance(part, spaces.Dict):
+            return spaces.Dict({key: bounded(child) for key, child in part.spaces.items()})
+        if isinstance(part, spaces.Tuple):
+            return spaces.Tuple(map(bounded, part.spaces))
+        return spaces.Box(low, high, part.shape, np.float32) if isinstance(part, spaces.Box) else part
+
+    return bounded(space)
 
 
 def described(observations: spaces.Space, actions: spaces.Space, **facts: Any) -> Description:
-    fields = [tuple(_field(path, leaf) for path, leaf in leaves(space)) for space in (observations, actions)]
-    if not all(fields) or any(not field.size for part in fields for field in part):
-        raise BadData("its observations or its actions have an empty space")
     return Description(
-        observations=fields[0],
-        actions=fields[1],
+        observations=_fields(observations),
+        actions=_fields(actions),
         observation_space=serialize_space(observations),
         action_space=serialize_space(actions),
         **facts,
     )
 
 
-def _field(path: tuple[str | int, ...], space: spaces.Space) -> SpaceField:
-    shape = tuple(map(int, space.shape or ()))
+def _fields(space: spaces.Space) -> tuple[SpaceField, ...]:
+    fields = tuple(field_of(leaf, path) for path, leaf in leaves(space))
+    if not fields or not all(field.size for field in fields):
+        raise BadData("its observations or its actions have an empty space")
+    return fields
+
+
+def field_of(space: spaces.Space, path: tuple[str | int, ...] = ()) -> SpaceField:
+    field = functools.partial(SpaceField, path=path, shape=tuple(map(int, space.shape or ())))
     if isinstance(space, spaces.Box):
-        if space.dtype in (np.uint8, np.bool_) and len(shape) >= 2:
-            return SpaceField(path=path, kind="image", shape=shape, high=_bounds(space.high.max()))
-        low, high, integer = _bounds(space.low), _bounds(space.high), np.dtype(space.dtype).kind != "f"
-        return SpaceField(path=path, kind="box", shape=shape, low=low, high=high, integer=integer)
-    if isinstance(space, spaces.Text):
-        return SpaceField(path=path, kind="text", shape=())
+        if space.dtype in (np.uint8, np.bool_) and len(space.shape) >= 2:
+            return field(kind="image", high=_bounds(space.high.max()))
+        integer = np.dtype(space.dtype).kind != "f"
+        return field(kind="box", low=_bounds(space.low), high=_bounds(space.high), integer=integer)
     if isinstance(space, spaces.Discrete):
-        low, high = _bounds(space.start), _bounds(space.start + space.n - 1)
-        return SpaceField(path=path, kind="discrete", shape=(), low=low, high=high)
+        return field(kind="discrete", low=_bounds(space.start), high=_bounds(space.start + space.n - 1))
     if isinstance(space, spaces.MultiDiscrete):
-        low, high = _bounds(space.start), _bounds(space.start + space.nvec - 1)
-        return SpaceField(path=path, kind="multi_discrete", shape=shape, low=low, high=high)
+        return field(kind="multi_discrete", low=_bounds(space.start), high=_bounds(space.start + space.nvec - 1))
     if isinstance(space, spaces.MultiBinary):
-        return SpaceField(path=path, kind="multi_binary", shape=shape, low=(0,), high=(1,))
+        return field(kind="multi_binary", low=(0,), high=(1,))
+    if isinstance(space, spaces.Text):
+        return field(kind="text")
     raise BadData(f"it has a {type(space).__name__} space, which is not supported")
 
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Generator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._schema.manifest import Description
 
+Infos = Mapping[tuple[str, ...], np.ndarray]
 DROP_HINT = "To leave out the transitions that hold such values, add --drop-invalid."
 
 
@@ -18,28 +20,18 @@ class Episode:
     """T steps. Observations and actions have one array for each field of their space."""
 
     name: str
-    observations: Sequence[np.ndarray]  # T + 1 rows; T if the last is unknown, or with `next_observations`
+    observations: Sequence[np.ndarray]  # T + 1 rows; T if the last is unknown
     actions: Sequence[np.ndarray]
     rewards: np.ndarray
     terminations: np.ndarray
     truncations: np.ndarray
-    next_observations: Sequence[np.ndarray] | None = None
-    infos: Mapping[tuple[str, ...], np.ndarray] = dataclasses.field(default_factory=dict)  # T or T + 1 rows
-    skipped: np.ndarray | None = None
-    """Steps after which rows are missing, so that their next observation is unknown."""
-    logged: tuple[int, float] | None = None
-    """The length and return as logged, where some steps are no longer here."""
+    infos: Infos = dataclasses.field(default_factory=dict)  # T or T + 1 rows
     notes: tuple[str, ...] = ()
-    propensities: np.ndarray | None = None
-
-    def gaps(self) -> np.ndarray:
-        """For each checked step but the last, whether the following one starts from another observation."""
-        return _gaps(self.observations, self.next_observations or ())
 
 
 @dataclasses.dataclass(frozen=True)
 class Transitions:
-    """The checked transitions of one or more whole episodes, in stored types."""
+    """The checked transitions of one or more whole episodes, in stored types. Rewards may be float64."""
 
     observations: Sequence[np.ndarray]
     next_observations: Sequence[np.ndarray]
@@ -51,21 +43,24 @@ class Transitions:
     """How many transitions each episode has here."""
     logged_steps: np.ndarray
     logged_returns: np.ndarray
-    infos: Mapping[tuple[str, ...], np.ndarray]
-    """A single episode's may have one more row, for the last next observation."""
-    propensities: np.ndarray | None
+    infos: Infos
+    propensities: np.ndarray | None = None
+    next_infos: Infos = dataclasses.field(default_factory=dict)
+
+    def gaps(self) -> np.ndarray:
+        """For each row but the last, whether the following row starts from another observation than it led to."""
+        differs = np.zeros(len(self.rewards) - 1, dtype=bool)
+        for before, after in zip(self.observations, self.next_observations, strict=True):
+            size = max(2**22 // before[:1].size, 1)  # An episode of images can take gigabytes.
+            for start in range(0, len(differs), size):
+                block = slice(start, start + size)
+                differs[block] |= (before[1:][block] != after[:-1][block]).any(axis=tuple(range(1, before.ndim)))
+        return differs
 
     def chain_stops(self) -> np.ndarray:
-        stops = np.append(_gaps(self.observations, self.next_observations), True) | self.terminations
-        stops[self.lengths.cumsum() - 1] = True
-        return np.flatnonzero(stops) + 1
-
-
-def _gaps(observations: Sequence[np.ndarray], following: Sequence[np.ndarray]) -> np.ndarray:
-    found = np.zeros(len(observations[0]) - 1, dtype=bool)
-    for before, after in zip(observations, following, strict=True):
-        found |= (before[1:] != after[:-1]).any(axis=tuple(range(1, before.ndim)))
-    return found
+        is_last = np.append(self.gaps(), True) | self.terminations
+        is_last[self.lengths.cumsum() - 1] = True
+        return np.flatnonzero(is_last) + 1
 
 
 class EpisodeSource(Protocol):
@@ -82,8 +77,10 @@ class BatchSource(Protocol):
 
     description: Description
     expected_steps: int
-    files: Mapping[str, str]
-    """Text files to keep in the store's folder, by name."""
+
+    @property
+    def files(self) -> Mapping[str, str | Path]:
+        """What to keep in the store's folder, by name: text, or a file that is moved there after the last row."""
 
     def transitions(self, notes: "Notes") -> Generator[Transitions, None, None]: ...
 
@@ -117,7 +114,8 @@ class Notes:
         if len(places):
             self._places[text] += map(name, places[: self.SHOWN - len(self._places[text])])
             self._counts[text] += len(places)
-            self._faults |= {text} if fault else set()
+            if fault:
+                self._faults.add(text)
 
     def add_fault(self, text: str) -> None:
         """A fault of the whole dataset."""

@@ -70,6 +70,7 @@ def test_working_machine_has_no_problem(cluster, wandb_server):
     assert not Path(os.environ["OFFLINE_RL_HOME"]).exists()
 
 
+@pytest.mark.slow
 def test_each_problem_is_named_with_its_fix(program, monkeypatch):
     for name in ("sbatch", "srun", "squeue", "sinfo"):
         program(name, "echo 'Unable to contact slurm controller' >&2; exit 1")

@@ -8,14 +8,16 @@ import pytest
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
+import offline_rl
 from offline_rl._core.errors import OfflineRLError
+from offline_rl._envs.differences import environment_warnings
 from offline_rl._envs.make import (
     build_environment,
     empty_dataset,
-    environment_warnings,
     registered_spec,
     why_no_environment,
 )
+from offline_rl._schema.manifest import Manifest
 from offline_rl._settings.resolve import resolve
 from offline_rl._sources.fetch import fetch
 from offline_rl._store.minari_spaces import described
@@ -98,6 +100,30 @@ def test_spec_that_minari_saves_gives_each_wrapper_once(lab, name):
     assert first_reward(json.loads(sys.modules["lab"].Times(made, factor=3).spec.to_json())) == 30
 
 
+@pytest.mark.parametrize(("name", "reward"), [("Registered", 100), ("Twice", 100), ("Plain", 1)])
+def test_data_that_the_first_release_wrapped_twice_is_scored_as_it_was_recorded(lab, name, reward):
+    record = fetch(offline_rl.collect("lab/data-v0", env=f"lab:{name}-v0", episodes=1).dataset_id).manifest.model_dump()
+    del record["has_rewards"]
+
+    migrated = Manifest.model_validate(record)
+
+    assert first_reward(migrated.scoring_environment) == reward
+    assert Manifest.model_validate(migrated.model_dump()) == migrated
+
+
+def test_mujoco_warns_once_of_what_matters_and_writes_no_file(capfd):
+    for _ in range(3):
+        with build_environment(registered_spec("HalfCheetah-v5")) as environment:
+            environment.reset(seed=0)
+            environment.unwrapped.data.qvel[0] = 1e20
+            environment.step(np.zeros(6))
+
+    (line,) = capfd.readouterr().err.splitlines()
+
+    assert "The simulation is unstable" in line
+    assert list(Path.cwd().iterdir()) == []
+
+
 def test_wrapper_whose_function_is_text_is_refused_and_not_run(cli):
     wrapper = {"entry_point": "gymnasium.wrappers.transform_reward:TransformReward", "kwargs": {"func": "lambda r: r"}}
     name = write_like(spec("Pendulum-v1", PENDULUM, 5, [wrapper]))
@@ -115,9 +141,8 @@ def test_named_module_is_allowed_for_that_command_only(cli, lab, monkeypatch):
 
 
 def test_online_run_takes_a_module_and_an_id(cli, lab):
-    assert (
-        cli("train", "sac", "--env", "lab:Plain-v0", *SMALL, "warmup_env_steps=8", "--json").json()["mean_return"] == 5
-    )
+    result = cli("train", "sac", "--env", "lab:Plain-v0", *SMALL, "warmup_env_steps=8", "--json")
+    assert result.json()["mean_return"] == 5
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import concurrent.futures
 import pickle
+import subprocess
+import sys
 import threading
 
 import gymnasium as gym
@@ -10,10 +12,12 @@ from gymnasium.envs.registration import EnvSpec
 
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._envs.evaluator import Evaluator
+from offline_rl._inference.video import working_opengl
 from offline_rl._policy.policy import PolicyModule
 from offline_rl._policy.scalers import ActionScaler, ObservationScaler
 from offline_rl._sources.fetch import fetch
 from offline_rl.nets import Actor
+from tests.conftest import require
 from tests.support.datasets import record_random
 
 
@@ -109,3 +113,40 @@ def test_environments_from_a_users_function_are_closed(dataset):
 def test_unfit_environment_is_refused(dataset, environment, words):
     with pytest.raises(OfflineRLError, match=words):
         Evaluator(dataset, episodes=1, seed=0, environment=environment()).check()
+
+
+# Rewards are the camera's brightness. OpenGL is set up in a process of its own, since that cannot be undone.
+CAMERA = """
+import concurrent.futures, gymnasium as gym, numpy as np
+from offline_rl._envs.evaluator import Evaluator
+
+class Brightness(gym.RewardWrapper):
+    def reward(self, reward):
+        return self.render().mean()
+
+class Still:
+    def start(self, seeds, infos):
+        pass
+    def act(self, observations, rewards):
+        return [np.zeros(1)] * len(observations)
+
+def build():
+    camera = {"render_mode": "rgb_array", "width": 16, "height": 16}
+    return Brightness(gym.make("InvertedPendulum-v5", max_episode_steps=1, **camera))
+
+evaluator = Evaluator(None, episodes=3, seed=0, environment=build)
+here = evaluator.run(Still()).returns
+with concurrent.futures.ThreadPoolExecutor(1) as worker:
+    for _ in range(2):
+        assert worker.submit(evaluator.run, Still()).result().returns.tolist() == here.tolist()
+assert here.min() > 1
+"""
+
+
+@pytest.mark.slow
+def test_camera_sees_the_same_in_any_thread(monkeypatch):
+    try:
+        monkeypatch.setenv("MUJOCO_GL", working_opengl())
+    except OfflineRLError:
+        require(False, "EGL or OSMesa")
+    subprocess.run([sys.executable, "-c", CAMERA], check=True)

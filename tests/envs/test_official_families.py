@@ -2,7 +2,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from offline_rl._envs.make import environment_warnings, make_environment, simulator_versions, step_limit
+from offline_rl._envs.differences import environment_warnings
+from offline_rl._envs.make import make_environment, step_limit
+from offline_rl._envs.packages import simulator_versions
 from offline_rl._sources.catalogue import official_ids
 from offline_rl._sources.fetch import fetch
 from tests.support.official import (
@@ -14,6 +16,7 @@ from tests.support.official import (
     ant_maze,
     made_by_gymnasium,
     maze,
+    spec,
     write_like,
 )
 
@@ -24,7 +27,12 @@ def test_every_listed_family_is_tested():
     assert {name.rpartition("/")[0] for name in official_ids()} <= FAMILIES.keys()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+QUICK = ("mujoco/hopper", "D4RL/pointmaze", "D4RL/minigrid")
+
+
+@pytest.mark.parametrize(
+    "family", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
+)
 def test_family_converts_trains_is_scored_and_fine_tunes(cli, family):
     name = write_like(*FAMILIES[family])
     trained = cli("train", "iql", "--dataset", name, *SMALL, "eval_episodes=1", "--out", "run", "--json")
@@ -72,7 +80,9 @@ class ReachSubtracted(gym.Wrapper):
         return observation, reward - 0.2 * np.linalg.norm(data.site("S_grasp").xpos - thing.xpos), *rest
 
 
-@pytest.mark.parametrize("task", ["door", "hammer", "relocate"])
+@pytest.mark.parametrize(
+    "task", ["door", *(pytest.param(task, marks=pytest.mark.slow) for task in ("hammer", "relocate"))]
+)
 @pytest.mark.parametrize(
     ("wrap", "words"),
     [
@@ -89,6 +99,32 @@ def test_adroit_reward_of_the_data_is_recognised(task, wrap, words):
 
 @pytest.mark.parametrize("costs", [{}, {"ctrl_cost_weight": 0, "impact_cost_weight": 0}], ids=["charged", "free"])
 def test_humanoid_standup_recorded_without_its_costs_is_noticed(costs):
-    spec, _ = FAMILIES["mujoco/humanoidstandup"]
-    found = environment_warnings(fetch(write_like(spec, environment=made_by_gymnasium(spec, **costs))))
-    assert ["no control or impact cost" in text for text in found] == [True] * bool(costs)
+    recording, _ = FAMILIES["mujoco/humanoidstandup"]
+    warnings = environment_warnings(fetch(write_like(recording, environment=made_by_gymnasium(recording, **costs))))
+    assert ["no control or impact cost" in text for text in warnings] == [True] * bool(costs)
+
+
+@pytest.fixture
+def pong():
+    arguments = {"game": "pong", "obs_type": "rgb", "repeat_action_probability": 0, "frameskip": 4}
+    return fetch(write_like(spec("ALE/Pong-v5", "ale_py.env:AtariEnv", None, **arguments), episodes=1, steps=2))
+
+
+def test_atari_is_scored_with_sticky_actions_for_half_an_hour(pong):
+    with make_environment(pong.manifest) as environment:
+        assert environment.unwrapped.ale.getFloat("repeat_action_probability") == 0.25
+    assert step_limit(pong.manifest) == 27_000
+    assert "sticky actions (0.25) and up to 30 no-ops" in environment_warnings(pong)[0]
+
+
+def test_atari_episodes_start_apart_as_their_seeds_say(pong):
+    with make_environment(pong.manifest) as environment:
+        starts = [environment.reset(seed=seed)[1]["episode_frame_number"] for seed in (0, 1, 2, 0)]
+    assert len(set(starts)) == 3
+    assert starts[0] == starts[3]
+
+
+def test_atari_is_fine_tuned_as_it_was_recorded(pong):
+    with make_environment(pong.manifest, recording=True) as environment:
+        assert environment.unwrapped.ale.getFloat("repeat_action_probability") == 0
+        assert environment.reset(seed=1)[1]["episode_frame_number"] == 0

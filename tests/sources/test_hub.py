@@ -26,6 +26,7 @@ def staged():
     return [path for path in Path(os.environ["OFFLINE_RL_HOME"]).glob("staging/**/*") if path.is_file()]
 
 
+@pytest.mark.slow
 def test_fetch_and_train_need_no_arguments_but_the_names(hub):
     # The embedded recording stands in for the official set, on this server alone.
     shutil.copytree(bundled("datasets") / EMBEDDED_ID, hub.root / MISSION_ID)
@@ -42,6 +43,7 @@ def test_fetch_and_train_need_no_arguments_but_the_names(hub):
 
 
 @pytest.mark.parametrize("faults", [[500], [429], ["corrupt"], ["cut", "no-range"], ["cut"] * 7], ids=str)
+@pytest.mark.slow
 def test_passing_faults_are_retried(hub, served, faults):
     hub.faults = list(faults)
     assert run("fetch", ID, "--json").json()["reward_sum"] == 1000
@@ -56,6 +58,7 @@ def test_cut_download_goes_on_from_where_it_broke(hub, served):
 
 
 @pytest.mark.parametrize(("faults", "cause"), [(["corrupt"] * 2, "checksum"), ([500] * 5, "500")], ids=str)
+@pytest.mark.slow
 def test_lasting_fault_stores_nothing_and_blocks_nothing(hub, served, faults, cause):
     hub.faults = list(faults)
     run("fetch", ID).refused(ID, cause)
@@ -64,6 +67,7 @@ def test_lasting_fault_stores_nothing_and_blocks_nothing(hub, served, faults, ca
 
 
 @pytest.mark.parametrize("changed", [False, True])
+@pytest.mark.slow
 def test_killed_download_is_continued_unless_the_hub_changed(hub, served, changed):
     hub.faults = ["hang"]
     with started("fetch", ID):
@@ -78,6 +82,7 @@ def test_killed_download_is_continued_unless_the_hub_changed(hub, served, change
     assert staged() == []
 
 
+@pytest.mark.slow
 def test_eight_processes_at_once_download_and_convert_once(hub, served):
     with contextlib.ExitStack() as stack:
         processes = [stack.enter_context(started("fetch", ID, "--json")) for _ in range(8)]
@@ -85,6 +90,7 @@ def test_eight_processes_at_once_download_and_convert_once(hub, served):
     assert hub.downloads == [0]
 
 
+@pytest.mark.slow
 def test_listed_id_without_files_is_refused(hub, served):
     hub.also_listed = ["test/ghost-v0"]
     run("fetch", "test/ghost-v0").refused("test/ghost-v0", "no files")
@@ -99,6 +105,7 @@ def test_unknown_id_gets_the_nearest(hub, served):
 
 
 @pytest.mark.parametrize("how", ["refusing", "silent", "offline"])
+@pytest.mark.slow
 def test_unreachable_hub_names_the_embedded_dataset(monkeypatch, how):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         if how == "silent":
@@ -110,6 +117,7 @@ def test_unreachable_hub_names_the_embedded_dataset(monkeypatch, how):
 
 
 @pytest.mark.parametrize("variable_set", [False, True])
+@pytest.mark.slow
 def test_empty_home_works_and_a_minari_copy_is_reused(hub, served, monkeypatch, variable_set):
     monkeypatch.delenv("OFFLINE_RL_HOME")
     if not variable_set:
@@ -122,6 +130,7 @@ def test_empty_home_works_and_a_minari_copy_is_reused(hub, served, monkeypatch, 
     assert hub.requests == []
 
 
+@pytest.mark.slow
 def test_short_local_file_is_named_and_the_advice_works(hub, served):
     local = write_minari() / "main_data.hdf5"
     os.truncate(local, local.stat().st_size // 6)
@@ -131,6 +140,7 @@ def test_short_local_file_is_named_and_the_advice_works(hub, served):
     assert run("fetch", ID, "--from-hub", "--json").json()["transitions"] == 1000
 
 
+@pytest.mark.slow
 def test_resuming_on_changed_content_is_refused(hub, served, cli):
     first = run("fetch", ID, "--json").json()["fingerprint"]
     cli("train", "iql", "--dataset", ID, "steps=2", "--out", "run", *SMALL).ok()
@@ -158,12 +168,16 @@ def test_stale_token_is_named_and_public_data_comes_without_it(hub, served, monk
     monkeypatch.setenv("HF_TOKEN", "hf_expired")
     result = run("fetch", ID, "--json")
     assert result.json()["reward_sum"] == 1000
-    assert "does not accept the token in HF_TOKEN" in result.err and "hf_expired" not in result.err
+    assert "does not accept the token in HF_TOKEN" in result.err
+    assert "hf_expired" not in result.err
 
 
+@pytest.mark.slow
 def test_private_data_needs_its_token_and_the_saved_one_is_blamed(hub, served, monkeypatch):
-    hub.private, hub.token = True, "hf_valid"
-    (saved := Path.home() / ".cache/huggingface/token").parent.mkdir(parents=True)
+    hub.private = True
+    hub.token = "hf_valid"
+    saved = Path.home() / ".cache/huggingface/token"
+    saved.parent.mkdir(parents=True)
     saved.write_text("hf_expired")
 
     result = run("fetch", ID)
@@ -174,8 +188,10 @@ def test_private_data_needs_its_token_and_the_saved_one_is_blamed(hub, served, m
     assert run("fetch", ID, "--json").json()["reward_sum"] == 1000
 
 
+@pytest.mark.slow
 def test_rate_limits_are_waited_out_as_long_as_the_hub_says(hub, served):
-    hub.limits, hub.page_size = {"/api/": 1.9, "cursor=1": 0.9, "/resolve/": 0.9}, 1
+    hub.limits = {"/api/": 1.9, "cursor=1": 0.9, "/resolve/": 0.9}
+    hub.page_size = 1
 
     result = run("fetch", ID, "--json")
 

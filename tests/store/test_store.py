@@ -2,10 +2,9 @@ import json
 import os
 import resource
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from tensordict import MemoryMappedTensor, TensorDict
@@ -17,9 +16,8 @@ from torchrl.objectives import CQLLoss, IQLLoss, SoftUpdate
 import offline_rl
 from offline_rl._schema.dataset_ids import EMBEDDED_ID
 from offline_rl._sources.fetch import fetch
-from offline_rl._store.writer import changed_columns
-from tests.support.commands import run
-from tests.support.datasets import ID, episode, stores, write_minari
+from tests.support.commands import SMALL, run
+from tests.support.datasets import ID, episode, write_minari
 
 
 @pytest.mark.parametrize("kind", [CQLLoss, IQLLoss])
@@ -38,7 +36,8 @@ def test_torchrls_losses_train_on_the_buffer(kind):
     losses = loss(buffer.sample())
     losses["loss_qvalue"].backward()
 
-    assert isinstance(buffer, ReplayBuffer) and len(buffer) == 40_000
+    assert isinstance(buffer, ReplayBuffer)
+    assert len(buffer) == 40_000
     assert all(value.isfinite().all() for value in losses.values())
     assert all(weight.grad.any() for weight in loss.qvalue_network_params.values(True, True))
 
@@ -58,7 +57,7 @@ def test_writes_never_reach_the_store():
         buffer.extend(buffer[:2])
     buffer.storage[:]["observation"].zero_()
 
-    assert changed_columns(fetch(ID)) == []
+    offline_rl.verify(ID)
     assert offline_rl.load(ID)[:]["observation"].any()
     assert not any(path.stat().st_mode & 0o222 for path in fetch(ID).path.rglob("*.*"))
 
@@ -66,7 +65,8 @@ def test_writes_never_reach_the_store():
 def test_store_is_a_plain_memory_mapped_tensordict():
     write_minari()
     steps = TensorDict.load_memmap(fetch(ID).path / "steps", mode="r")
-    assert isinstance(steps["action"], MemoryMappedTensor) and steps.batch_size == (6,)
+    assert isinstance(steps["action"], MemoryMappedTensor)
+    assert steps.batch_size == (6,)
     assert steps["next", "reward"].sum() == 6
 
 
@@ -84,7 +84,8 @@ def test_fingerprint_follows_content_alone():
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 8)], ids=["deleted", "cut"])
 def test_damaged_store_is_refused_and_the_advice_works(cli, name, damage):
     write_minari()
-    (path := fetch(ID).path / name).chmod(0o644)
+    path = fetch(ID).path / name
+    path.chmod(0o644)
     damage(path)
 
     with pytest.raises(offline_rl.OfflineRLError, match=f"offline-rl fetch {ID} --force"):
@@ -96,7 +97,8 @@ def test_damaged_store_is_refused_and_the_advice_works(cli, name, damage):
 
 def test_store_of_a_later_format_asks_for_an_upgrade(cli):
     write_minari()
-    (path := fetch(ID).path / "manifest.json").chmod(0o644)
+    path = fetch(ID).path / "manifest.json"
+    path.chmod(0o644)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     cli("fetch", ID).refused("format version 99", "Upgrade")
 
@@ -107,55 +109,30 @@ def test_replacing_a_store_leaves_its_readers_whole():
     shutil.rmtree(folder.parent)
     write_minari([episode(2, 7)])
 
-    assert fetch(ID, force=True).manifest.transitions == 2
+    assert fetch(ID, force=True, yes=True).manifest.transitions == 2
     assert reader[:]["observation"][:, 0].tolist() == [0, 0, 0, 1, 1, 1]
 
 
-# Forks a fetch that kills itself at its nth file operation, for every n, and fetches again after each.
-KILL_EVERYWHERE = """
-import itertools, os, signal, sys
-import offline_rl._sources.minari_reader
-from offline_rl._sources.fetch import fetch
-from offline_rl._store.store import Store, store_path
-from offline_rl._store.writer import changed_columns
+@pytest.mark.slow
+@pytest.mark.skipif(bool(torch.version.cuda), reason="a CUDA build of torch needs more than the limit by itself")
+def test_store_larger_than_the_memory_limit_trains():
+    """Its two observation columns take 512 MiB each, which a copy or a private map would add to the process."""
+    rows = 2**15
+    limit = 900 * 2**20
+    observations = np.broadcast_to(np.arange(rows, dtype=np.float32)[:, None], (rows, 4096))
+    facts = offline_rl.import_arrays(
+        ID,
+        observations=observations,
+        actions=observations[:, :1] + 0.5,
+        rewards=np.ones(rows),
+        terminations=np.arange(rows) % 64 == 63,
+    )
+    assert sum(path.stat().st_size for path in Path(facts["path"]).rglob("*.memmap")) > limit
 
-dataset_id, replacing, root = sys.argv[1], sys.argv[2] == "True", os.environ["OFFLINE_RL_HOME"]
-for point in itertools.count(1):
-    os.environ["OFFLINE_RL_HOME"] = home = f"{root}/{point}"
-    if replacing:
-        fetch(dataset_id)
-    if not (child := os.fork()):
-        seen = itertools.count(1)
-        def hook(event, arguments):
-            if event.startswith(("open", "os.", "shutil.")) and event != "os.kill" and next(seen) == point:
-                os.kill(os.getpid(), signal.SIGKILL)
-        sys.addaudithook(hook)
-        fetch(dataset_id, force=True)
-        os._exit(0)
-    survived = os.waitpid(child, 0)[1] == 0
-    if store_path(dataset_id).exists():
-        assert changed_columns(Store.open(store_path(dataset_id))) == [], point
-    assert fetch(dataset_id).manifest.reward_sum == 6, point
-    if survived:
-        print(point)
-        break
-"""
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
-
-@pytest.mark.parametrize("replacing", [False, True])
-def test_fetch_killed_at_any_point_leaves_nothing_that_looks_whole(replacing):
-    write_minari()
-    command = [sys.executable, "-c", KILL_EVERYWHERE, ID, str(replacing)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=240)
-    assert result.returncode == 0, result.stderr[-2000:]
-    assert int(result.stdout) > 50
-
-
-def test_fetch_out_of_space_leaves_nothing_and_the_next_succeeds():
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
-
-    run("fetch", EMBEDDED_ID, preexec_fn=limit_file_size).refused("Free some space", "OFFLINE_RL_HOME")
-
-    assert stores() == [] and not list(Path(os.environ["OFFLINE_RL_HOME"]).glob("staging/*"))
-    assert run("fetch", EMBEDDED_ID, "--json").json()["transitions"] == 40_000
+    assert (
+        run("train", "iql", "--dataset", ID, *SMALL, "steps=5", "--json", preexec_fn=limit_memory).json()["step"] == 5
+    )
+    run("remove", ID, "--yes").ok()

@@ -56,7 +56,9 @@ class Result:
 
 class InProcess:
     def __init__(self, capfd, monkeypatch, embedded_store):
-        self.capfd, self.monkeypatch, self.embedded_store = capfd, monkeypatch, embedded_store
+        self.capfd = capfd
+        self.monkeypatch = monkeypatch
+        self.embedded_store = embedded_store
 
     def __call__(self, *arguments):
         if set(TINY) <= set(arguments) and "OFFLINE_RL_HOME" in os.environ and not store_path(EMBEDDED_ID).exists():

@@ -19,10 +19,16 @@ class Hub(Loopback):
 
     def __init__(self, root):
         super().__init__()
-        self.root, self.faults, self.also_listed = root, [], []
-        self.requests, self.downloads = [], []
-        self.limits, self.limited_until = {}, 0
-        self.token, self.private, self.page_size = None, False, 1000
+        self.root = root
+        self.faults = []
+        self.also_listed = []
+        self.requests = []
+        self.downloads = []
+        self.limits = {}
+        self.limited_until = 0
+        self.token = None
+        self.private = False
+        self.page_size = 1000
 
     def files(self, repository):
         top = self.root / repository

@@ -48,7 +48,8 @@ def locomotion(name):
     return spec(registered.id, registered.entry_point, registered.max_episode_steps, wrappers)
 
 
-U_MAZE, U_MAZE_WITH_TASK = "##### #...# ###.# #...# #####", "##### #g..# ###.# #r..# #####"
+U_MAZE = "##### #...# ###.# #...# #####"
+U_MAZE_WITH_TASK = "##### #g..# ###.# #r..# #####"
 TURNED_U_MAZE = "##### #..r# #.### #..g# #####"
 _MUJOCO = ["Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "Walker2d", "InvertedPendulum"]
 _MUJOCO += ["InvertedDoublePendulum", "Pusher", "Reacher", "Swimmer"]
@@ -100,7 +101,8 @@ def write_like(recording, evaluation=None, environment=None, episodes=3, steps=8
 
 def _episode(environment, seed, steps):
     environment.action_space.seed(seed)
-    observations, rows = [copy.deepcopy(environment.reset(seed=seed)[0])], []
+    observations = [copy.deepcopy(environment.reset(seed=seed)[0])]
+    rows = []
     while len(rows) < steps and not (rows and rows[-1][2]):
         action = environment.action_space.sample()
         observation, reward, terminated, *_ = environment.step(action)

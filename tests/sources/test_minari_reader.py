@@ -1,5 +1,7 @@
+import io
 import itertools
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,11 +14,11 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import offline_rl
 from offline_rl._policy.scalers import ObservationScaler
 from offline_rl._sources.fetch import fetch
-from offline_rl._sources.minari_writer import export
 from tests.support.commands import SMALL
 from tests.support.datasets import ID, box, edit_metadata, episode, write_minari
 
@@ -57,14 +59,15 @@ def samples(space, count, rng):
 
 
 def through_minari_and_back(dataset_id):
-    exported, _ = export(fetch(dataset_id), f"back/{dataset_id}", minari.storage.get_dataset_path())
-    return minari.load_dataset(exported)
+    return minari.load_dataset(offline_rl.export_dataset(dataset_id, name=f"back/{dataset_id}").dataset_id)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data_format", FORMATS)
 @given(observation_space=SPACES, action_space=SPACES, lengths=st.lists(st.integers(1, 4), min_size=1, max_size=3))
 def test_nested_spaces_come_back_with_the_same_values(data_format, observation_space, action_space, lengths):
-    rng, dataset_id = np.random.default_rng(0), f"test/random-v{next(NUMBERS)}"
+    rng = np.random.default_rng(0)
+    dataset_id = f"test/random-v{next(NUMBERS)}"
     episodes = [
         episode(
             steps,
@@ -139,9 +142,8 @@ def test_infos_are_kept_on_request(cli, data_format):
 
     facts = cli("fetch", ID, "--infos", "--json").json()
 
-    assert facts["fingerprint"] == plain.manifest.fingerprint and "word, only0, only1: left out" in facts["notes"][
-        0
-    ].replace("only0, word", "word, only0")
+    assert facts["fingerprint"] == plain.manifest.fingerprint
+    assert set(facts["notes"][0].partition(": left out")[0].split(", ")) == {"word", "only0", "only1"}
     assert offline_rl.load(ID)[:]["next", "info", "goal", "xy"][:, 0].tolist() == [0.5] * 3 + [1.5] * 3
     np.testing.assert_equal(through_minari_and_back(ID)[1].infos, {"goal": infos(1)["goal"]})
 
@@ -203,3 +205,116 @@ def test_datasets_own_environment_runs_only_when_allowed(cli, monkeypatch):
     assert "my_lab" not in sys.modules
     monkeypatch.setenv("OFFLINE_RL_ALLOW_CODE", "my_lab")
     assert cli("eval", "run", "--json").json()["mean_length"] == 5
+
+
+def code_rows_as_jpeg(folder, name):
+    """As Minari 0.5.3 did to every uint8 array of two or three dimensions."""
+    with h5py.File(folder / "main_data.hdf5", "a") as file:
+        frames = []
+        for row in file["episode_0"].pop(name)[()]:
+            buffer = io.BytesIO()
+            Image.fromarray(row).save(buffer, format="JPEG")
+            frames.append(np.frombuffer(buffer.getvalue(), np.uint8))
+        ragged = len(set(map(len, frames))) > 1
+        file["episode_0"].create_dataset(name, data=frames, dtype=h5py.vlen_dtype(np.uint8) if ragged else None)
+
+
+@pytest.mark.parametrize("highest", [1, 256], ids=["equal sizes", "ragged"])
+def test_vectors_saved_as_jpeg_are_refused_for_that_reason(cli, highest):
+    observations = np.random.default_rng(0).integers(highest, size=(4, 24), dtype=np.uint8)
+    folder = write_minari([episode(observations=observations)], observation_space=spaces.Box(0, 255, (24,), np.uint8))
+    code_rows_as_jpeg(folder, "observations")
+    cli("fetch", ID).refused("observations that Minari 0.5.3", "JPEG", "Record the dataset again")
+
+
+def test_small_grids_and_infos_saved_as_jpeg_are_named(cli):
+    grids = np.ones((4, 7, 7, 3), np.uint8)
+    infos = {"labels": np.ones((4, 5), np.uint8)}
+    space = spaces.Box(0, 255, (7, 7, 3), np.uint8)
+    folder = write_minari([episode(observations=grids, infos=infos)], observation_space=space)
+    for name in ("observations", "infos/labels"):
+        code_rows_as_jpeg(folder, name)
+
+    said = cli("fetch", ID, "--infos").ok().err
+
+    assert "observations were saved as JPEG" in said
+    assert "labels: left out" in said
+
+
+def test_reference_scores_in_the_wrong_order_are_not_used(cli):
+    edit_metadata(write_minari(), ref_min_score=9, ref_max_score=0)
+    assert "no score is normalised" in cli("fetch", ID).ok().err
+    assert fetch(ID).manifest.reference is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"total_episodes": 1}, "total_episodes is 1, but the data holds 2"),
+        ({"total_steps": 7}, "total_steps is 7, but the data holds 6"),
+        ({"observation_space": "{"}, "observation_space cannot be read"),
+        ({"observation_space": "[" * 100_000}, "observation_space cannot be read"),
+        ({"action_space": '{"type": "Graph"}'}, "Graph"),
+        ({"action_space": '{"type": "Box", "shape": [100000, 100000]}'}, "over the limit"),
+    ],
+    ids=range(6),
+)
+def test_bad_metadata_is_refused(cli, changes, words):
+    edit_metadata(write_minari(), **changes)
+    cli("fetch", ID).refused(words)
+
+
+def test_unknown_minari_version_and_a_byte_order_mark_convert():
+    folder = write_minari()
+    edit_metadata(folder, minari_version="0.9.0")
+    (folder / "metadata.json").write_text((folder / "metadata.json").read_text(), encoding="utf-8-sig")
+    assert fetch(ID).manifest.episodes == 2
+
+
+def test_entry_point_in_metadata_never_runs(cli, tmp_path):
+    folder = write_minari()
+    marker = tmp_path / "ran"
+    spec = {"id": "Mine-v0", "entry_point": "os:mkdir", "kwargs": {"path": str(marker)}}
+    edit_metadata(folder, env_spec=json.dumps(spec))
+    assert "not a registered" in cli("train", "iql", "--dataset", ID, "steps=1").ok().err
+    edit_metadata(folder, observation_space=None)
+    cli("fetch", ID, "--force").refused("no observation_space", "OFFLINE_RL_ALLOW_CODE=os")
+    assert not marker.exists()
+
+
+@pytest.mark.parametrize("kind", ["external link", "soft link", "external storage", "virtual"])
+def test_data_outside_the_file_is_not_followed(cli, tmp_path, kind):
+    with h5py.File(tmp_path / "other.h5", "w") as other:
+        other["x"] = np.ones(3)
+    with h5py.File(write_minari() / "main_data.hdf5", "a") as file:
+        group = file["episode_1"]
+        del group["rewards"]
+        if kind == "external link":
+            group["rewards"] = h5py.ExternalLink(tmp_path / "other.h5", "x")
+        elif kind == "soft link":
+            file["door"] = h5py.ExternalLink(tmp_path / "other.h5", "/")
+            group["rewards"] = h5py.SoftLink("/door/x")
+        elif kind == "external storage":
+            group.create_dataset("rewards", (3,), "f8", external=[(tmp_path / "other.h5", 0, 24)])
+        else:
+            layout = h5py.VirtualLayout((3,), "f8")
+            layout[:] = h5py.VirtualSource(tmp_path / "other.h5", "x", (3,))
+            group.create_virtual_dataset("rewards", layout)
+    cli("fetch", ID).refused("rewards", "not followed")
+
+
+def test_file_that_a_writer_holds_is_named(cli):
+    path = write_minari() / "main_data.hdf5"
+    hold = "import h5py, sys; file = h5py.File(sys.argv[1], 'a'); print(flush=True); sys.stdin.read()"
+    with subprocess.Popen([sys.executable, "-c", hold, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        cli("fetch", ID).refused("Another process is writing")
+
+
+def test_text_that_is_not_utf8_is_refused(cli):
+    space = spaces.Text(9)
+    folder = write_minari([episode(observations=["a"] * 4)], observation_space=space)
+    with h5py.File(folder / "main_data.hdf5", "a") as file:
+        del file["episode_0/observations"]
+        file["episode_0/observations"] = np.array([b"S\xfcd", b"S\xf8d"] * 2)
+    cli("fetch", ID).refused("episode_0 has observations that are not UTF-8")

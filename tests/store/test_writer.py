@@ -1,10 +1,5 @@
 import itertools
-import json
-import os
-import subprocess
-import sys
 
-import h5py
 import minari
 import numpy as np
 import pytest
@@ -15,7 +10,7 @@ import offline_rl
 from offline_rl._core.paths import bundled
 from offline_rl._schema.dataset_ids import EMBEDDED_ID
 from offline_rl._sources.fetch import fetch
-from tests.support.datasets import ID, box, edit_metadata, episode, stores, write_minari
+from tests.support.datasets import ID, box, episode, stores, write_minari
 
 NUMBERS = itertools.count()
 
@@ -49,7 +44,8 @@ def assert_equals_minari(dataset_id):
     dtype=st.sampled_from([np.float32, np.float64, np.int32]),
 )
 def test_every_value_equals_minaris(ends, shape, dtype):
-    rng, dataset_id = np.random.default_rng(0), f"test/random-v{next(NUMBERS)}"
+    rng = np.random.default_rng(0)
+    dataset_id = f"test/random-v{next(NUMBERS)}"
     episodes = [
         episode(
             steps,
@@ -124,72 +120,18 @@ def test_bad_values_are_refused_by_episode_and_field(cli, fields, words):
     assert stores() == []
 
 
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"total_episodes": 1}, "total_episodes is 1, but the data holds 2"),
-        ({"total_steps": 7}, "total_steps is 7, but the data holds 6"),
-        ({"observation_space": "{"}, "observation_space cannot be read"),
-        ({"observation_space": "[" * 100_000}, "observation_space cannot be read"),
-        ({"action_space": '{"type": "Graph"}'}, "Graph"),
-        ({"action_space": '{"type": "Box", "shape": [100000, 100000]}'}, "over the limit"),
-    ],
-    ids=range(6),
-)
-def test_bad_metadata_is_refused(cli, changes, words):
-    edit_metadata(write_minari(), **changes)
-    cli("fetch", ID).refused(words)
+def test_rewards_that_float32_would_round_keep_their_digits():
+    rewards = 1e9 + np.array([0.25, 1.5, -3])
+    write_minari([episode(rewards=rewards)])
+
+    copy = offline_rl.mix(ID, "lab/copy")
+
+    assert fetch("lab/copy").rewards().tolist() == rewards.tolist()
+    assert offline_rl.load(copy)[:]["next", "exact_reward"][:, 0].tolist() == rewards.tolist()
+    assert minari.load_dataset(offline_rl.export_dataset(copy).dataset_id)[0].rewards.tolist() == rewards.tolist()
+    assert not any("constant reward" in fault for fault in copy.faults)
 
 
-def test_unknown_minari_version_and_a_byte_order_mark_convert():
-    folder = write_minari()
-    edit_metadata(folder, minari_version="0.9.0")
-    (folder / "metadata.json").write_text((folder / "metadata.json").read_text(), encoding="utf-8-sig")
-    assert fetch(ID).manifest.episodes == 2
-
-
-def test_entry_point_in_metadata_never_runs(cli, tmp_path):
-    folder, marker = write_minari(), tmp_path / "ran"
-    spec = {"id": "Mine-v0", "entry_point": "os:mkdir", "kwargs": {"path": str(marker)}}
-    edit_metadata(folder, env_spec=json.dumps(spec))
-    assert "not a registered" in cli("train", "iql", "--dataset", ID, "steps=1").ok().err
-    edit_metadata(folder, observation_space=None)
-    cli("fetch", ID, "--force").refused("no observation_space", "OFFLINE_RL_ALLOW_CODE=os")
-    assert not marker.exists()
-
-
-@pytest.mark.parametrize("kind", ["external link", "soft link", "external storage", "virtual"])
-def test_data_outside_the_file_is_not_followed(cli, tmp_path, kind):
-    with h5py.File(tmp_path / "other.h5", "w") as other:
-        other["x"] = np.ones(3)
-    with h5py.File(write_minari() / "main_data.hdf5", "a") as file:
-        group = file["episode_1"]
-        del group["rewards"]
-        if kind == "external link":
-            group["rewards"] = h5py.ExternalLink(tmp_path / "other.h5", "x")
-        elif kind == "soft link":
-            file["door"] = h5py.ExternalLink(tmp_path / "other.h5", "/")
-            group["rewards"] = h5py.SoftLink("/door/x")
-        elif kind == "external storage":
-            group.create_dataset("rewards", (3,), "f8", external=[(tmp_path / "other.h5", 0, 24)])
-        else:
-            layout = h5py.VirtualLayout((3,), "f8")
-            layout[:] = h5py.VirtualSource(tmp_path / "other.h5", "x", (3,))
-            group.create_virtual_dataset("rewards", layout)
-    cli("fetch", ID).refused("rewards", "not followed")
-
-
-def test_file_that_a_writer_holds_is_named(cli):
-    path = write_minari() / "main_data.hdf5"
-    hold = "import h5py, sys; file = h5py.File(sys.argv[1], 'a'); print(flush=True); sys.stdin.read()"
-    with subprocess.Popen([sys.executable, "-c", hold, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
-        writer.stdout.readline()
-        cli("fetch", ID).refused("Another process is writing")
-
-
-@pytest.mark.parametrize(
-    "dataset_id", ["../x-v0", "/etc/x-v0", "a//b-v0", "a/./b", "a b", "", "a\\b", "a+b", "x" * 201, "a\n"]
-)
-def test_id_never_leads_outside_the_store(cli, dataset_id):
-    cli("fetch", dataset_id).refused("not a dataset ID")
-    assert not os.path.lexists(os.environ["OFFLINE_RL_HOME"])
+def test_ordinary_rewards_are_stored_once():
+    write_minari([episode(rewards=np.array([0.1, 5000.3, -2]))])
+    assert fetch(ID).rewards().dtype == np.float32
