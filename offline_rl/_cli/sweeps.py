@@ -1,20 +1,17 @@
 """Commands for sweeps."""
 
 import collections
+import dataclasses
+import os
 import shlex
-import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
 from offline_rl._cli.shared import Config, Json, Presets, Steps, Wandb, aligned, show
-from offline_rl._core.console import amount, duration, printable, warn
+from offline_rl._core.console import amount, duration, printable
 from offline_rl._core.errors import OfflineRLError
-
-if TYPE_CHECKING:
-    from offline_rl._launch.grid import Point
-    from offline_rl._launch.planning import Planned
 
 app = typer.Typer()
 
@@ -48,120 +45,64 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Run a grid of algorithms, datasets, settings and seeds, or a study, as a SLURM array or here."""
-    from offline_rl._launch import sweep
-    from offline_rl._launch.profile import load_profile
-
-    if parallel and not local:
-        raise OfflineRLError("--parallel goes with --local. On SLURM, set `throttle` in the cluster profile.")
-    if cluster and local:
-        warn("--cluster has no effect with --local. Leave out --local to submit to SLURM.")
-    flags = {"dataset": datasets and ",".join(datasets), "seed": seeds, "steps": steps, "wandb": wandb}
-    points, folder = _points(words, flags, presets or [], config, out)
-    profile = load_profile(cluster)
-    if not local:
-        sweep.check_profile(points, profile)
-    where = shlex.quote(str(folder))
-
-    if dry_run:
-        planned = sweep.preview(points, folder)
-        count = len(sweep.job_groups(planned, profile))
-        script = sweep.job_array(folder, profile, count).script() if count and not local else ""
-        text = f"{aligned([_row(entry) for entry in planned])}\n{_tally(planned, 'Would start')} in {folder}"
-        show(_facts(folder, planned) | {"script": script}, f"{text}\n\n{script}".rstrip(), as_json)
-    elif local:
-        planned = sweep.run_locally(points, folder, parallel)
-        _require_ended_well(planned, where)
-        text = f"{_tally(planned, 'Ran')} in {folder}\nSee the results with `offline-rl report {where}`."
-        show(_facts(folder, planned), text, as_json)
-    else:
-        planned, jobs = sweep.submit(points, folder, profile)
-        array = f", as job array {jobs[0].partition('_')[0]}," if jobs else ""
-        text = f"{_tally(planned, 'Submitted')}{array} in {folder}\nWatch them with `offline-rl status {where}`."
-        show(_facts(folder, planned) | {"job_ids": jobs}, text, as_json)
-
-
-def _points(
-    words: list[str], flags: dict, presets: list[str], config: Path | None, out: Path | None
-) -> "tuple[list[Point], Path]":
-    """The runs that the command asks for, and their folder."""
-    from offline_rl._launch import grid, planning, study
     from offline_rl._settings.resolve import parse_overrides
+    from offline_rl.api import sweeps
 
-    studies = {word: path for word in words if (path := study.study_path(word))}
-    names = [word for word in words if "=" not in word or word in studies]
-    overrides = parse_overrides([word for word in words if word not in names], **flags)
-    if not names:
-        raise OfflineRLError("No algorithm is named. Write, for example, `offline-rl submit cql iql --seeds 0-4`.")
-    if not studies:
-        points = grid.expand(names, overrides, presets, config)
-        return points, out or planning.default_folder(points)
-    if len(names) > 1:
-        raise OfflineRLError(
-            f"A study is submitted alone, but {' and '.join(names)} are named. Add methods to its file."
-        )
-    if config:
-        raise OfflineRLError("--config does not go with a study. Put the values under `settings` in the study's file.")
-    path = studies[names[0]]
-    return study.expand(study.read_study(path), overrides, presets), out or study.study_folder(path)
-
-
-def _row(entry: "Planned") -> list[str]:
-    return [entry.path.name, entry.state, f"extend from {entry.extends_from:,}" if entry.extends_from else ""]
-
-
-def _facts(folder: Path, planned: "list[Planned]") -> dict:
-    runs = [
-        {
-            "run": str(entry.path),
-            "found": entry.state,
-            "start": entry.to_start,
-            "method": entry.method and entry.method.name,
-            "extends_from": entry.extends_from,
-        }
-        for entry in planned
-    ]
-    return {"sweep": str(folder), "runs": runs}
-
-
-def _tally(planned: "list[Planned]", verb: str) -> str:
-    left = collections.Counter(entry.state for entry in planned if not entry.to_start)
-    others = ", ".join(f"{count} already {state}" for state, count in left.items())
-    return f"{verb} {len(planned) - left.total()} of {len(planned)} runs{f' ({others})' if others else ''}"
+    names = [word for word in words if "=" not in word or os.path.lexists(word)]
+    sweep = sweeps.submit(
+        names,
+        ",".join(datasets) if datasets else None,
+        seeds=seeds,
+        cluster=cluster,
+        local=local,
+        parallel=parallel,
+        dry_run=dry_run,
+        out=out,
+        preset=presets or (),
+        config=config,
+        settings=parse_overrides([word for word in words if word not in names], steps=steps, wandb=wandb),
+    )
+    facts: dict[str, Any] = {"sweep": str(sweep.path), "runs": list(map(_as_json, sweep.runs))}
+    left_alone = collections.Counter(run.found for run in sweep.runs if not run.start)
+    tally = f"{len(sweep.runs) - left_alone.total()} of {len(sweep.runs)} runs"
+    if left_alone:
+        tally += f" ({', '.join(f'{count} already {state}' for state, count in left_alone.items())})"
+    where = shlex.quote(str(sweep.path))
+    if dry_run:
+        rows = [
+            [run.run.name, run.found, f"extend from {run.extends_from:,}" if run.extends_from else ""]
+            for run in sweep.runs
+        ]
+        text = f"{aligned(rows)}\nWould start {tally} in {sweep.path}\n\n{sweep.script}"
+        show(facts | {"script": sweep.script}, text.rstrip(), as_json)
+    elif local:
+        show(facts, f"Ran {tally} in {sweep.path}\nSee the results with `offline-rl report {where}`.", as_json)
+    else:
+        array = f", as job array {sweep.job_ids[0].partition('_')[0]}," if sweep.job_ids else ""
+        text = f"Submitted {tally}{array} in {sweep.path}\nWatch them with `offline-rl status {where}`."
+        show(facts | {"job_ids": sweep.job_ids}, text, as_json)
 
 
-def _require_ended_well(planned: "list[Planned]", where: str) -> None:
-    from offline_rl._launch.states import states_of
-    from offline_rl._runs.run import Run
-
-    # The runs' own word is not enough: on a full disk, one that failed still says that it is running.
-    ends = collections.Counter(end.state for end in states_of([Run.open(p.path) for p in planned if p.to_start]))
-    if failed := ends["failed"] + ends["new"]:
-        raise OfflineRLError(f"{failed} of {len(planned)} runs failed. `offline-rl status {where}` gives the reasons.")
-    if stopped := ends["stopped"] + ends["cancelled"]:
-        warn(f"{stopped} of {len(planned)} runs were stopped before their end. Submit again to go on.")
+def _as_json(result: Any) -> dict[str, Any]:
+    return dataclasses.asdict(result) | {"run": str(result.run)}
 
 
 @app.command()
 def status(path: Target = Path("runs"), as_json: Json = False) -> None:
     """Show each run's state, step, ETA and latest score, and why any failed."""
-    from offline_rl._launch.states import states_of
-    from offline_rl._runs.discovery import find_runs
+    from offline_rl.api import sweeps
 
-    facts = [state.facts() for state in states_of(find_runs([path]))]
+    statuses = sweeps.status(path)
     rows = [["RUN", "STATE", "UPDATES", "ETA", "RETURN", "JOB", "REASON"]]
-    for fact in facts:
-        run, eta, score = Path(fact["run"]), fact["eta_seconds"], fact["latest_return"]
-        rows.append([
-            str(run if run == path else run.relative_to(path)),
-            fact["state"],
-            f"{fact['step']:,}/{fact['steps']:,}",
-            "" if eta is None else duration(eta),
-            "" if score is None else amount(score),
-            fact["job_id"] or "",
-            "; ".join(filter(None, [fact["reason"], fact["collapse"] and f"collapsed: {fact['collapse']}"])),
-        ])  # fmt: skip
-    counts = collections.Counter(fact["state"] for fact in facts)
-    show(facts, f"{aligned(rows)}\n{', '.join(f'{count} {state}' for state, count in counts.items())}", as_json)
+    for run in statuses:
+        name = run.run if run.run == path else run.run.relative_to(path)
+        eta = "" if run.eta_seconds is None else duration(run.eta_seconds)
+        score = "" if run.latest_return is None else amount(run.latest_return)
+        reasons = "; ".join(filter(None, [run.reason, run.collapse and f"collapsed: {run.collapse}"]))
+        rows.append([str(name), run.state, f"{run.step:,}/{run.steps:,}", eta, score, run.job_id or "", reasons])
+    counts = collections.Counter(run.state for run in statuses)
+    summary = ", ".join(f"{count} {state}" for state, count in counts.items())
+    show(list(map(_as_json, statuses)), f"{aligned(rows)}\n{summary}", as_json)
 
 
 @app.command()
@@ -171,54 +112,44 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the runs end.")] = False,
 ) -> None:
     """Print the end of each run's log, and of its SLURM job's."""
-    from offline_rl._launch.states import states_of, tail
-    from offline_rl._launch.tickets import tickets_of
-    from offline_rl._runs.discovery import find_runs
+    from offline_rl.api import sweeps
 
-    runs = find_runs([path])
-    job_logs = [t.job_log(run) for run, t in zip(runs, tickets_of(runs), strict=True) if t and t.job_id]
-    files = list(dict.fromkeys([*job_logs, *(run.log_path for run in runs)]))
-    read = {file: file.stat().st_size for file in files if file.exists()}
-    sections = [f"==> {file} <==\n" + "\n".join(tail(file, lines)) for file in read]
-    print(printable("\n\n".join(sections)) or "Nothing is logged yet.", flush=True)
-    while follow:
-        time.sleep(2)
-        # The queue is asked only when no run is training here and now, to spare SLURM's controller.
-        follow = any(run.is_training() for run in runs) or any(state.active for state in states_of(runs))
-        for file in filter(Path.exists, files):
-            with file.open("rb") as log:
-                log.seek(read.get(file, 0))
-                for line in log.read().decode(errors="replace").splitlines():
-                    print(printable(f"{file.parent.name}: {line}"), flush=True)
-                read[file] = log.tell()
+    previous = None
+    for log in sweeps.logs(path, lines=lines, follow=follow):
+        heading = [] if log.path == previous else [f"==> {log.path} <=="]
+        print(printable("\n".join([*heading, *log.lines])), flush=True)
+        previous = log.path
+    if not previous:
+        print("Nothing is logged yet.")
 
 
 @app.command()
 def cancel(path: Target, as_json: Json = False) -> None:
     """Stop runs, keeping their checkpoints."""
-    from offline_rl._launch.cancel import cancel
-    from offline_rl._runs.discovery import find_runs
+    from offline_rl.api import sweeps
 
-    runs = cancel(find_runs([path]))
+    runs = sweeps.cancel(path)
     text = f"Cancelled {len(runs)} runs; `submit` or `resume` takes them up again." if runs else "Nothing is running."
-    show({"cancelled": [str(run.path) for run in runs]}, text, as_json)
+    show({"cancelled": list(map(str, runs))}, text, as_json)
 
 
 @app.command()
 def sync(path: Target, as_json: Json = False) -> None:
     """Upload to W&B the metrics that it does not have yet."""
-    from offline_rl._runs.discovery import find_runs
-    from offline_rl._runs.wandb_sync import sync
+    from offline_rl.api import sweeps
 
-    results = sync(find_runs([path]))
-    failed = [result for result in results if result["error"]]
-    done = [result for result in results if not result["error"]]
-    lines = [f"{r['run']}: " + (r["skipped"] or f"sent {r['rows']:,} new rows to {r['url']}") for r in done]
+    results = sweeps.sync(path)
+    lines = []
+    for result in results:
+        if not result.error:
+            outcome = result.skipped or f"sent {result.rows:,} new rows to {result.url}"
+            lines.append(f"{result.run}: {outcome}")
     if lines or as_json:
-        show(results, "\n".join(lines), as_json)
+        show(list(map(_as_json, results)), "\n".join(lines), as_json)
+    failed = [result for result in results if result.error]
     if failed:
-        others = f", as did {len(failed) - 1} more" if failed[1:] else ""
+        others = f", as did {len(failed) - 1} more" if len(failed) > 1 else ""
         raise OfflineRLError(
-            f"Uploading {failed[0]['run']} failed{others}: {failed[0]['error']}. Run the command again. "
+            f"Uploading {failed[0].run} failed{others}: {failed[0].error}. Run the command again. "
             "For a slow server, raise WANDB_INIT_TIMEOUT or WANDB_FINISH_TIMEOUT, in seconds."
         )

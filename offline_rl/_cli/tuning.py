@@ -1,13 +1,17 @@
 """The command that searches for settings."""
 
+import dataclasses
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from offline_rl._cli.shared import Config, Json, Steps, Wandb, aligned, show
-from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.console import amount
+
+if TYPE_CHECKING:
+    from offline_rl.api.tuning import TuneResult
 
 app = typer.Typer()
 
@@ -41,47 +45,53 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Search over algorithms and settings, starting from --preset auto, and name the run to use. Repeat to resume."""
-    from offline_rl._core.paths import usable_cores
-    from offline_rl._launch import scheduler
-    from offline_rl._launch.profile import load_profile
-    from offline_rl._launch.sweep import MOST_DEFAULT_PARALLEL
     from offline_rl._settings.resolve import parse_overrides
-    from offline_rl._tune import tuning
-    from offline_rl._tune.running import Runner
+    from offline_rl.api import tuning
 
-    if not (names := [word for word in words if "=" not in word]):
-        raise OfflineRLError("No algorithm is named. Write, for example, `offline-rl tune cql iql --dataset ID`.")
-    if cluster and parallel:
-        raise OfflineRLError("--parallel is for this machine. On SLURM, set `throttle` in the cluster profile.")
-    if cluster and not scheduler.available():
-        raise OfflineRLError("There is no sbatch on this machine. Tune from a login node, or leave out --cluster.")
-    values = parse_overrides([word for word in words if "=" in word], dataset=dataset, steps=steps, wandb=wandb)
-    runner = Runner(load_profile(cluster) if cluster else None, parallel or min(usable_cores(), MOST_DEFAULT_PARALLEL))
-    found = tuning.tune(names, values, config, tuning.Options(trials, seed, episodes, offline, out), runner)
-    show(found, _as_text(found), as_json)
+    result = tuning.tune(
+        [word for word in words if "=" not in word],
+        dataset,
+        trials=trials,
+        seed=seed,
+        episodes=episodes,
+        offline=offline,
+        cluster=cluster,
+        parallel=parallel,
+        out=out,
+        config=config,
+        settings=parse_overrides([word for word in words if "=" in word], steps=steps, wandb=wandb),
+    )
+    show(dataclasses.asdict(result, dict_factory=_as_json), _as_text(result), as_json)
 
 
-def _as_text(found: dict[str, Any]) -> str:
-    from offline_rl._tune.search import score_text
+def _as_json(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The keys of a verdict are there only if the runs were judged from the data."""
+    optional = ("verdict", "reason", "logger_return", "beats_logger")
+    present = {name: value for name, value in fields if value is not None or name not in optional}
+    return {name: str(value) if isinstance(value, Path) else value for name, value in present.items()}
 
-    by_model = found["judged_by"] == "model"
-    rows = [["", "pessimistic return" if by_model else "mean return", "each seed"]]
-    for one in found["confirmation"]:
-        seeds = [score_text(run["score"]) + (f" ({run['verdict']})" if "verdict" in run else "") for run in one["runs"]]
-        rows.append([one["name"], score_text(one["score"]), ", ".join(seeds)])
-    settings = {f"trial {trial['trial']}": trial["settings"] for trial in found["trials"]}
+
+def _score(score: float | None, verdict: str | None = None) -> str:
+    text = "diverged" if score is None else amount(score)
+    return f"{text} ({verdict})" if verdict else text
+
+
+def _as_text(result: "TuneResult") -> str:
+    rows = [["", "pessimistic return" if result.judged_by == "model" else "mean return", "each seed"]]
+    for candidate in result.confirmation:
+        seeds = ", ".join(_score(run.score, run.verdict) for run in candidate.runs)
+        rows.append([candidate.name, _score(candidate.score), seeds])
+    winners = {f"trial {trial.trial}": f"The best is trial {trial.trial}: {trial.settings}" for trial in result.trials}
+    advice = "The most promising run" if result.beats_logger is False else "The run to use"
+    again = shlex.join(["offline-rl", "train", result.algorithm, "--config", str(result.config)])
     lines = [
-        f"Spent {len(settings)} trials, of which {found['stopped_early']} stopped early, {found['runs']} runs in all, "
-        f"and {found['environment_episodes']:,} environment episodes.",
+        f"Spent {len(result.trials)} trials, of which {result.stopped_early} stopped early, {result.runs} runs in all, "
+        f"and {result.environment_episodes:,} environment episodes.",
         "On fresh seeds, and on episodes that took no part in the search:",
         aligned(rows),
-        f"The best is {found['best']}: {settings[found['best']]}"
-        if found["best"] in settings
-        else f"No trial beat the baseline {found['best']}.",
+        winners.get(result.best, f"No trial beat the baseline {result.best}."),
+        result.verdict,
+        f"{advice}: {result.run} (the best of its seeds, so expect their mean)",
+        f"To train it again: {again}",
     ]
-    if "verdict" in found:
-        lines.append(found["verdict"])
-    again = shlex.join(["offline-rl", "train", found["algorithm"], "--config", found["config"]])
-    use = "The run to use" if found.get("beats_logger", True) else "The most promising run"
-    lines += [f"{use}: {found['run']} (the best of its seeds, so expect their mean)", f"To train it again: {again}"]
-    return "\n".join(lines)
+    return "\n".join(filter(None, lines))

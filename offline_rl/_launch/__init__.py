@@ -1,1 +1,1 @@
-"""Sweeps: grids, cluster profiles, jobs and their states. Torch is imported only inside workers."""
+"""Sweeps: `grid` or `study` gives the runs, `plan` and `prepare` their folders, and `slurm` or `local` starts them."""

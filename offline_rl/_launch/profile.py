@@ -1,6 +1,7 @@
 """Cluster profiles: what each job asks SLURM for."""
 
 import math
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,41 +13,55 @@ from offline_rl._core.paths import bundled
 from offline_rl._core.values import Count, Nullable, OptionalText, PositiveCount, Strict, validated
 from offline_rl._core.yaml_files import normal_key, read_yaml
 
-# submitit finds its files through these, so a profile cannot change them.
-FIXED_DIRECTIVES = ("array", "output", "error")
+# With these changed, a job's files or its ID could not be found.
+FIXED_DIRECTIVES = ("array", "output", "error", "quiet", "test-only", "wrap")
 _SBATCH_NAMES = {"mem": "memory", "cpus_per_task": "cpus", "gres": "gpus", "timeout_min": "time"}
+_MINUTES_IN = {"": 1, "m": 1, "min": 1, "h": 60, "d": 1440}
 
 
 def _minutes(value: Any) -> int:
     text = str(value).strip().lower()
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?) *(m|min|h|d)?", text):
-        return math.ceil(float(match[1]) * {"h": 60, "d": 1440}.get(match[2], 1))
-    if match := re.fullmatch(r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?|()(\d+):(\d+):(\d+)", text):
-        days, hours, minutes, seconds = (int(part or 0) for part in match.groups()[4 if match[1] is None else 0 :][:4])
-        return days * 1440 + hours * 60 + minutes + math.ceil(seconds / 60)
-    # SLURM reads 12:00 as minutes and seconds, and people write it for hours and minutes.
-    raise ValueError("write minutes, H:MM:SS, D-HH:MM:SS, or a number with m, h or d")
+    with_unit = re.fullmatch(r"(\d+(?:\.\d+)?) *(|m|min|h|d)", text)
+    if with_unit:
+        return math.ceil(float(with_unit[1]) * _MINUTES_IN[with_unit[2]])
+    # 12:00 is refused: SLURM reads it as minutes and seconds, and people write it for hours and minutes.
+    clock = re.fullmatch(r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?", text) or re.fullmatch(r"(\d+):(\d+):(\d+)", text)
+    if not clock:
+        raise ValueError("write minutes, H:MM:SS, D-HH:MM:SS, or a number with m, h or d")
+    *_, days, hours, minutes, seconds = [0, *map(int, clock.groups(default="0"))]
+    return days * 1440 + hours * 60 + minutes + math.ceil(seconds / 60)
 
 
 def _memory(text: str) -> str:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *([MGT])I?B?", text.strip().upper())):
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([MGT])I?B?", text.strip().upper())
+    if not match:
         raise ValueError("write a number with its unit, as in 8G or 500M")
-    return f"{math.ceil(float(match[1]) * 1024 ** 'MGT'.index(match[2]))}M"
+    megabytes = float(match[1]) * 1024 ** "MGT".index(match[2])
+    return f"{math.ceil(megabytes)}M"
 
 
 def _lines(value: Any) -> Any:
     return value.splitlines() if isinstance(value, str) else value or []
 
 
-def _directives(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value or {}
-    words = {"true": True, "false": None}
-    options = {normal_key(k).lstrip("_").replace("_", "-"): words.get(str(v).lower(), v) for k, v in value.items()}
-    for key, option in options.items():
-        if key in FIXED_DIRECTIVES or not re.fullmatch(r"[a-z][a-z0-9-]*", key) or not str(option).isprintable():
+def _directives(written: Any) -> Any:
+    if not isinstance(written, dict):
+        return written or {}
+    options = {}
+    for name, value in written.items():
+        key = normal_key(name).lstrip("_").replace("_", "-")
+        if key in FIXED_DIRECTIVES or not re.fullmatch(r"[a-z][a-z0-9-]*", key) or not str(value).isprintable():
             raise ValueError(f"{key!r} cannot be set: {', '.join(FIXED_DIRECTIVES)} are fixed, and a value is one line")
+        if key in ("cluster", "clusters"):  # sbatch takes either.
+            key = "clusters"
+            if value is not None and not _is_one_cluster(str(value)):
+                raise ValueError("`clusters` must name one cluster, so that the jobs can be found again")
+        options[key] = {"true": True, "false": None}.get(str(value).lower(), value)
     return options
+
+
+def _is_one_cluster(text: str) -> bool:
+    return bool(re.fullmatch(r"[\w.-]+", text)) and text.lower() not in ("all", "true")
 
 
 Name = Annotated[Annotated[str, Field(pattern=r"^[^\s]+$")] | None, Nullable]
@@ -85,25 +100,28 @@ class Profile(Strict):
 
     def sbatch_options(self, job_name: str) -> dict[str, Any]:
         """None marks an option to leave out of the script."""
+        default_cluster = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
+        has_other_memory = self.directives.get("mem-per-cpu") or self.directives.get("mem-per-gpu")
         return {
             "job-name": job_name,
+            "clusters": default_cluster if _is_one_cluster(default_cluster) else None,
             "partition": self.partition,
             "account": self.account,
             "qos": self.qos,
             "gres": f"gpu:{self.gpus}" if self.gpus else None,
             "cpus-per-task": self.cpus,
-            "mem": None if any(self.directives.get(f"mem-per-{unit}") for unit in ("cpu", "gpu")) else self.memory,
+            "mem": None if has_other_memory else self.memory,
             "time": self.time,
             "requeue": True,
             "wckey": None,
         } | self.directives
 
 
-def load_profile(name: str | None) -> Profile:
+def load_profile(given: str | os.PathLike[str] | None) -> Profile:
     """A bundled profile by name, or a file; either on top of the default one."""
     known = {path.stem: path for path in sorted(bundled("slurm").glob("*.yaml"))}
-    name = name or "default"
-    path = Path(name) if Path(name).is_file() else known.get(name)
+    name = os.fspath(given or "default")
+    path = Path(name) if given and Path(name).is_file() else known.get(name)
     if not path:
         raise OfflineRLError(
             f"There is no cluster profile or file {name!r}.{did_you_mean(name, known)} "

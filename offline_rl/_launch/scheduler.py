@@ -4,97 +4,74 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from offline_rl._core.errors import OfflineRLError, first_line
 
-ENDED = (
-    "BOOT_FAIL",
-    "CANCELLED",
-    "COMPLETED",
-    "DEADLINE",
-    "FAILED",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "PREEMPTED",
-    "TIMEOUT",
-)
+_ENDED = re.compile("BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
+# These variables of a user's would filter, reshape or redirect an answer.
+_IGNORED_VARIABLES = ("SQUEUE_", "SCANCEL_", "SLURM_CLUSTERS")
 
 
-class Entry(NamedTuple):
+class Job(NamedTuple):
     id: str
-    state: str
-    reason: str
     name: str
+    state: str
+    reason: str = ""
+    script: str = ""
 
     @property
     def active(self) -> bool:
-        return self.state not in ENDED
+        return not _ENDED.fullmatch(self.state)
 
 
 def available() -> bool:
     return all(map(shutil.which, ("sbatch", "srun", "squeue")))
 
 
-def command(*words: str) -> str:
-    # A user's SQUEUE_* and SCANCEL_* variables would filter or reshape the answer.
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SCANCEL_"))}
+def command(program: str, *arguments: str, cluster: str | None = None) -> str:
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(_IGNORED_VARIABLES)}
     environment["SLURM_BITSTR_LEN"] = "0"  # Otherwise a long list of an array's tasks is cut short.
+    words = [program, f"--clusters={cluster}", *arguments] if cluster else [program, *arguments]
     try:
-        result = subprocess.run(words, capture_output=True, text=True, timeout=60, env=environment)
+        result = subprocess.run(words, capture_output=True, timeout=60, env=environment)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise OfflineRLError(f"{words[0]} failed: {first_line(error)}. Try again on a login node.") from None
+        raise OfflineRLError(f"{program} failed: {first_line(error)}. Try again on a login node.") from None
     if result.returncode:
-        raise OfflineRLError(f"{words[0]} failed: {result.stderr.strip().rstrip('.')}. Try again when SLURM answers.")
-    return result.stdout
+        message = os.fsdecode(result.stderr).strip().rstrip(".")
+        raise OfflineRLError(f"{program} failed: {message}. Try again when SLURM answers.")
+    return os.fsdecode(result.stdout)
 
 
-def queue(*selection: str) -> dict[str, Entry]:
-    """Jobs by ID: by default this user's, with those that ended in the last few minutes."""
-    return _entries(_squeue("%i|%T|%r|%j", *selection))
-
-
-def arrays_by_script() -> dict[str, str]:
-    """The IDs of this user's job arrays, by their batch scripts' file names."""
-    rows = (line.partition("|") for line in _squeue("%F|%o").splitlines())
-    return {script.rpartition("/")[2]: array for array, _, script in rows}
-
-
-def _squeue(fields: str, *selection: str) -> str:
-    options = selection or ["--user", str(os.getuid())]
+def queue(cluster: str | None = None, job_id: str | None = None) -> list[Job]:
+    """One job, or all of this user's, including those that ended in the last few minutes."""
+    selection = f"--jobs={job_id}" if job_id else f"--user={os.getuid()}"
     # Without --all, jobs in hidden partitions are left out.
-    return command("squeue", "--noheader", "--all", "--array", "--states=all", f"--format={fields}", *options)
+    options = ["--noheader", "--all", "--array", "--states=all", "--format=%i\t%j\t%T\t%r\t%o"]
+    rows = [line.split("\t") for line in command("squeue", *options, selection, cluster=cluster).splitlines()]
+    return [Job(*row) for row in rows if len(row) == len(Job._fields)]
 
 
-def history(job_ids: Iterable[str]) -> dict[str, Entry]:
+def history(job_ids: Collection[str], cluster: str | None = None) -> list[Job]:
     """What accounting remembers of jobs that have left the queue; nothing where it is off."""
-    if not (wanted := set(job_ids)):
-        return {}
-    arrays = ",".join(sorted({job.partition("_")[0] for job in wanted}))
+    if not job_ids:
+        return []
+    arrays = ",".join(sorted({job_id.partition("_")[0] for job_id in job_ids}))
     try:
-        entries = _entries(command("sacct", "-nPX", "--format=JobID,State,ExitCode,JobName", f"--jobs={arrays}"))
+        output = command("sacct", "-nPX", "--format=JobID,State,JobName", f"--jobs={arrays}", cluster=cluster)
     except OfflineRLError:
-        return {}
-    return {job: entry for job, entry in entries.items() if job in wanted}
+        return []
+    rows = re.findall(r"^(.+?)\|([A-Z_]+).*?\|(.*)$", output, re.MULTILINE)
+    return [Job(job_id, name, state) for ids, state, name in rows for job_id in _unfolded(ids) if job_id in job_ids]
 
 
-def _entries(output: str) -> dict[str, Entry]:
-    rows = [line.split("|", 3) for line in output.splitlines() if line.count("|") >= 3]
-    return {
-        job: Entry(job, state.partition(" ")[0], reason, name)
-        for jobs, state, reason, name in rows
-        for job in _unfolded(jobs)
-    }
-
-
-def _unfolded(jobs: str) -> list[str]:
+def _unfolded(ids: str) -> list[str]:
     """sacct folds the tasks that never started into one row, such as 7_[0,2-8:2%4]. Older ones have no --array."""
-    if not (match := re.fullmatch(r"(\d+)_\[([\d,:-]+)(?:%\d+)?\]", jobs)):
-        return [jobs]
-    spans = re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", match[2])
-    return [
-        f"{match[1]}_{task}"
-        for first, last, step in spans
-        for task in range(int(first), int(last or first) + 1, int(step or 1))
-    ]
+    match = re.fullmatch(r"(\d+)_\[([\d,:-]+)(?:%\d+)?\]", ids)
+    if not match:
+        return [ids]
+    tasks: list[int] = []
+    for first, last, step in re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", match[2]):
+        tasks += range(int(first), int(last or first) + 1, int(step or 1))
+    return [f"{match[1]}_{task}" for task in tasks]

@@ -1,14 +1,15 @@
 """Study files: named methods, each run on every dataset with every seed."""
 
 import dataclasses
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from offline_rl._auto.preset import Resolved, resolve_on_data
 from offline_rl._core.console import warn
-from offline_rl._core.errors import OfflineRLError, did_you_mean, too_new
+from offline_rl._core.errors import OfflineRLError, check_format_version, did_you_mean
 from offline_rl._core.paths import bundled
 from offline_rl._core.yaml_files import normal_key, read_yaml
 from offline_rl._launch import grid
@@ -29,14 +30,14 @@ class Layer:
     """What a study says for all its methods, for one of them, or for one method on one dataset."""
 
     origin: str
-    presets: Sequence[str] = ()
-    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    presets: Sequence[str]
+    settings: Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Method:
+class StudyMethod:
     name: str
-    algorithm: Entry
+    entry: Entry
     layer: Layer
     tuned: dict[str, Layer]
 
@@ -46,161 +47,165 @@ class Study:
     datasets: list[str]
     seeds: list[str]
     layer: Layer
-    methods: list[Method]
+    methods: list[StudyMethod]
 
 
-def bundled_studies() -> dict[str, Path]:
-    return {path.stem: path for path in sorted((bundled("configs") / "studies").glob("*.yaml"))}
-
-
-def study_path(word: str) -> Path | None:
-    """The study that a word of `submit` names; None for an algorithm or a setting."""
-    if word.lower() in SETTINGS or re.search(r"\.py(:[\w.]*)?$", word):
+def study_path(given: object) -> Path | None:
+    """The study that an argument of `submit` names; None if it names an algorithm."""
+    word = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
+    if not word or word.lower() in SETTINGS or re.search(r"\.py(:[\w.]*)?$", word):
         return None
-    if known := bundled_studies().get(word.lower()):
-        return known
-    looks_like_file = "=" not in word and ("/" in word or word.lower().endswith((".yaml", ".yml")))
-    return Path(word) if looks_like_file or (len(word) < 250 and Path(word).is_file()) else None
+    bundled_studies = {path.stem: path for path in (bundled("configs") / "studies").glob("*.yaml")}
+    if word.lower() in bundled_studies:
+        return bundled_studies[word.lower()]
+    is_file = "/" in word or word.lower().endswith((".yaml", ".yml")) or os.path.lexists(word)
+    return Path(word) if is_file and not Path(word).is_dir() else None
 
 
-def study_folder(path: Path) -> Path:
-    return Path("runs") / _plain(path.stem, "study")
+def default_folder(path: Path) -> Path:
+    return Path("runs") / (_folder_name(path.stem) or "study")
 
 
-def expand(study: Study, overrides: Mapping[str, Any], presets: Sequence[str]) -> list[grid.Point]:
+def _folder_name(text: str) -> str:
+    """No shell gives the name a meaning, and it is neither hidden nor a flag."""
+    return re.sub(r"[^A-Za-z0-9+.]+", "-", text).strip("-.")[:60]
+
+
+def expand(study: Study, overrides: Mapping[str, Any], presets: Sequence[str]) -> list[grid.RunSpec]:
     """Every run, validated. The command line's seeds and datasets replace the study's, and its settings win."""
-    choices = {key: grid.choices_of(key, str(value)) for key, value in overrides.items()}
+    choices = {key: grid.choices_of(key, value) for key, value in overrides.items()}
     datasets = list(dict.fromkeys(choices.pop("dataset", study.datasets)))
     seeds = choices.pop("seed", study.seeds)
-    if swept := [key for key, values in choices.items() if len(values) > 1]:
-        raise OfflineRLError(f"In a study, {swept[0]} takes one value. Add a method to the file for each other value.")
-    grid.require_few(len(study.methods) * len(datasets) * len(seeds))
-    algorithms = list(dict.fromkeys(method.algorithm for method in study.methods))
+    for key, values in choices.items():
+        if len(values) > 1:
+            raise OfflineRLError(f"In a study, {key} takes one value. Add a method to the file for each other value.")
+    grid.require_few_runs(len(study.methods) * len(datasets) * len(seeds))
+    entries = list(dict.fromkeys(method.entry for method in study.methods))
     command_line = _layer(COMMAND_LINE, presets, {key: values[0] for key, values in choices.items()})
-    grid.warn_of_absent_algorithms([*study.layer.settings, *command_line.settings], algorithms)
-    shares = [_shared_out(layer, algorithms) for layer in (study.layer, command_line)]
+    grid.warn_of_absent_algorithms([*study.layer.settings, *command_line.settings], entries)
+    shared = _by_algorithm(study.layer, entries)
+    given = _by_algorithm(command_line, entries)
 
-    points: dict[tuple[str, str], grid.Point] = {}
+    specs: dict[tuple[str, str], grid.RunSpec] = {}
     for method in study.methods:
-        shared, given = (share[method.algorithm] for share in shares)
         for dataset in datasets:
-            (settings, automatic), tuned = _settings_on(dataset, method, shared, given)
-            named = NamedMethod(name=method.name, tuned=tuned)
+            resolved, named = _resolve_method(method, dataset, shared[method.entry], given[method.entry])
             for seed in seeds:
-                seeded = resolve(method.algorithm, settings.model_dump() | {"seed": seed}, given="in the seeds")
-                name = grid.run_name(_plain(method.name, method.algorithm.name), seeded)
-                points.setdefault((method.name, grid.identity(seeded)), grid.Point(name, seeded, named, automatic))
-    return list(points.values())
+                settings = resolve(method.entry, resolved.settings.model_dump() | {"seed": seed}, given="in the seeds")
+                name = grid.run_name(_folder_name(method.name) or method.entry.name, settings)
+                specs[method.name, grid.identity(settings)] = grid.RunSpec(name, settings, named, resolved.automatic)
+    return list(specs.values())
 
 
-def _shared_out(layer: Layer, algorithms: Sequence[Entry]) -> dict[Entry, Layer]:
+def _by_algorithm(layer: Layer, entries: Sequence[Entry]) -> dict[Entry, Layer]:
     """Each algorithm's part of a layer that is for all methods."""
     return {
-        algorithm: Layer(
-            layer.origin, presets, {k: v for k, v in layer.settings.items() if grid.applies(k, algorithm, algorithms)}
-        )
-        for algorithm, presets in grid.presets_by_algorithm(layer.presets, algorithms).items()
+        entry: Layer(layer.origin, presets, grid.applicable(layer.settings, entry, entries))
+        for entry, presets in grid.presets_by_algorithm(layer.presets, entries).items()
     }
 
 
-def _settings_on(dataset: str, method: Method, shared: Layer, given: Layer) -> tuple[Resolved, dict[str, Any]]:
-    """A method's settings on one dataset, and those of them that hold for that dataset alone."""
+def _resolve_method(method: StudyMethod, dataset: str, shared: Layer, given: Layer) -> tuple[Resolved, NamedMethod]:
+    """A method's settings on one dataset, and its name with the values that hold for that dataset alone."""
 
-    def stacked(*layers: Layer) -> Resolved:
+    def stack(*layers: Layer) -> Resolved:
+        layers = (shared, method.layer, *layers)
         presets = [preset for layer in layers for preset in layer.presets]
         later = [(layer.origin, layer.settings) for layer in layers]
-        return resolve_on_data(method.algorithm, {"dataset": dataset}, presets, later=later)
+        return resolve_on_data(method.entry, {"dataset": dataset}, presets, later=later)
 
-    if not (own := method.tuned.get(dataset)):
-        return stacked(shared, method.layer, given), {}
-    untuned, tuned = (dict(stacked(shared, method.layer, *last).settings) for last in ([], [own]))
-    settings, _ = resolved = stacked(shared, method.layer, own, given)
-    keys = [key for key in tuned if key in own.settings or tuned[key] != untuned[key]]
-    values = settings.model_dump(mode="json")
-    if lost := [key for key in keys if getattr(settings, key) != tuned[key]]:
-        warn(f"The command line replaces the tuned {', '.join(lost)} of {method.name!r}.")
-    return resolved, {key: values[key] for key in keys if key not in lost}
-
-
-def _plain(text: str, otherwise: str) -> str:
-    """Text as the start of a folder's name: no shell gives it a meaning, and it is neither hidden nor a flag."""
-    return re.sub(r"[^A-Za-z0-9+.]+", "-", text).strip("-.")[:60] or otherwise
+    tuning = method.tuned.get(dataset)
+    if not tuning:
+        return stack(given), NamedMethod(name=method.name)
+    resolved = stack(tuning, given)
+    untuned = stack().settings.model_dump(mode="json")
+    tuned = stack(tuning).settings.model_dump(mode="json")
+    final = resolved.settings.model_dump(mode="json")
+    keys = [key for key in tuned if key in tuning.settings or tuned[key] != untuned[key]]
+    replaced = [key for key in keys if final[key] != tuned[key]]
+    if replaced:
+        warn(f"The command line replaces the tuned {', '.join(replaced)} of {method.name!r}.")
+    return resolved, NamedMethod(name=method.name, tuned={key: final[key] for key in keys if key not in replaced})
 
 
 def read_study(path: Path) -> Study:
-    written = read_yaml(path)
-    version = {normal_key(key): value for key, value in written.items()}.get("format_version") or "1"
-    if str(version) != str(FORMAT_VERSION):
-        raise too_new(path, version, FORMAT_VERSION)
     origin = f"in {path}"
-    values = _section(written, _STUDY_KEYS, origin)
+    values = _mapping(read_yaml(path), str(path))
+    version = values.get("format_version") or "1"
+    check_format_version(path, version, FORMAT_VERSION)
+    if version != "1":
+        raise OfflineRLError(f"format_version {origin} is {version!r}. Write {FORMAT_VERSION}, or leave it out.")
+    _require_known_keys(values, _STUDY_KEYS, origin)
     for key, example in {"datasets": "[mujoco/hopper/medium-v0]", "methods": "{IQL: {algorithm: iql}}"}.items():
         if not values.get(key):
             raise OfflineRLError(f"The study {path} has no {key}. Add a line such as `{key}: {example}`.")
     datasets = list(dict.fromkeys(map(checked_id, _words(values["datasets"], f"`datasets` {origin}"))))
     seeds = grid.parse_seeds(",".join(_words(values.get("seeds", "0"), f"`seeds` {origin}")))
-    entries = _mapping(values["methods"], f"`methods` {origin}")
-    methods = [_method(name, entry, datasets, path) for name, entry in entries.items()]
+    written_methods = _mapping(values["methods"], f"`methods` {origin}", key=str.strip)
+    methods = [_read_method(name, written, datasets, path) for name, written in written_methods.items()]
     return Study(datasets, seeds, _layer(origin, values.get("presets"), values.get("settings")), methods)
 
 
-def _method(name: str, entry: Any, datasets: Sequence[str], path: Path) -> Method:
-    if not (name := name.strip()) or not name.isprintable() or len(name) > MAX_NAME_LENGTH:
+def _read_method(name: str, written: Any, datasets: Sequence[str], path: Path) -> StudyMethod:
+    if not (name and name.isprintable() and len(name) <= MAX_NAME_LENGTH):
         raise OfflineRLError(
             f"{name[:MAX_NAME_LENGTH]!r} in {path} cannot name a method. "
             f"Write one line of 1 to {MAX_NAME_LENGTH} characters."
         )
     origin = f"for {name!r} in {path}"
-    values = _section({"algorithm": entry} if isinstance(entry, str) else entry, _METHOD_KEYS, origin)
-    if not isinstance(values.get("algorithm"), str):
+    values = {"algorithm": written} if isinstance(written, str) else _mapping(written, f"The entry {origin}")
+    _require_known_keys(values, _METHOD_KEYS, origin)
+    algorithm = values.get("algorithm")
+    if not isinstance(algorithm, str):
         raise OfflineRLError(f"The method {name!r} in {path} needs one algorithm. Add a line such as `algorithm: iql`.")
     # A file is found beside the study, wherever that is submitted from.
-    algorithm = find_algorithm(str(path.parent / given) if ".py:" in (given := values["algorithm"]) else given)
-    if "dataset" not in algorithm.settings_class.model_fields:
+    entry = find_algorithm(str(path.parent / algorithm) if ".py:" in algorithm else algorithm)
+    if "dataset" not in entry.settings_class.model_fields:
         raise OfflineRLError(
             f"The method {name!r} in {path} learns online, and a study's methods learn from its datasets. "
-            f"Run it with `offline-rl submit {given} env=...`."
+            f"Run it with `offline-rl submit {algorithm} env=...`."
         )
     tuned = {}
-    for dataset, own in _mapping(values.get("tuned"), f"`tuned` {origin}").items():
+    for dataset, tuning in _mapping(values.get("tuned"), f"`tuned` {origin}", key=str.strip).items():
         if dataset not in datasets:
             raise OfflineRLError(
                 f"{name!r} is tuned for {dataset!r}, which is not among the datasets of {path}."
                 f"{did_you_mean(dataset, datasets)} List it there, or remove its values."
             )
         where = f"for {name!r} on {dataset} in {path}"
-        settings = {normal_key(key): value for key, value in _mapping(own, f"`tuned` {where}").items()}
-        tuned[dataset] = _layer(where, settings.pop("presets", None), settings)
-    layer = _layer(origin, values.get("presets"), values.get("settings"))
-    for part in (layer, *tuned.values()):
-        if sections := [key for key in part.settings if key.partition(".")[0] in SETTINGS]:
-            raise OfflineRLError(f"{sections[0]!r} ({part.origin}) names an algorithm. Write the setting alone.")
-    return Method(name, algorithm, layer, tuned)
+        settings = _mapping(tuning, f"`tuned` {where}")
+        presets = settings.pop("presets", None)
+        tuned[dataset] = _layer(where, presets, settings)
+    method = StudyMethod(name, entry, _layer(origin, values.get("presets"), values.get("settings")), tuned)
+    for layer in (method.layer, *tuned.values()):
+        for key in layer.settings:
+            if key.partition(".")[0] in SETTINGS:
+                raise OfflineRLError(f"{key!r} ({layer.origin}) names an algorithm. Write the setting alone.")
+    return method
 
 
 def _layer(origin: str, presets: Any, settings: Any) -> Layer:
-    values = {normal_key(key): value for key, value in _mapping(settings, f"`settings` {origin}").items()}
+    values = _mapping(settings, f"`settings` {origin}")
     for key, value in values.items():
-        names = value if key in SETTINGS and isinstance(value, dict) else [key.rpartition(".")[2]]
-        for name in _NOT_SETTINGS.keys() & map(normal_key, names):
-            raise OfflineRLError(f"{name} ({origin}) is no setting of a study. Put it in {_NOT_SETTINGS[name]}.")
+        is_section = key in SETTINGS and isinstance(value, dict)
+        for name in map(normal_key, value if is_section else [grid.setting_name(key)]):
+            if name in _NOT_SETTINGS:
+                raise OfflineRLError(f"{name} ({origin}) is no setting of a study. Put it in {_NOT_SETTINGS[name]}.")
     return Layer(origin, _words(presets, f"`presets` {origin}"), values)
 
 
-def _section(value: Any, keys: Sequence[str], origin: str) -> dict[str, Any]:
-    values = {normal_key(key): entry for key, entry in _mapping(value, f"The entry {origin}").items()}
+def _require_known_keys(values: Mapping[str, Any], known: Sequence[str], origin: str) -> None:
     for key in values:
-        if key not in keys:
+        if key not in known:
             is_setting = key not in _NOT_SETTINGS and any(key in model.model_fields for model in SETTINGS.values())
-            hint = " Put it under `settings`." if is_setting else did_you_mean(key, keys)
-            raise OfflineRLError(f"The key {key!r} ({origin}) is unknown.{hint} The keys there are {', '.join(keys)}.")
-    return values
+            hint = " Put it under `settings`." if is_setting else did_you_mean(key, known)
+            raise OfflineRLError(f"The key {key!r} ({origin}) is unknown.{hint} The keys there are {', '.join(known)}.")
 
 
-def _mapping(value: Any, what: str) -> dict[str, Any]:
+def _mapping(value: Any, what: str, key: Callable[[str], str] = normal_key) -> dict[str, Any]:
     if not isinstance(value, dict | None):
         raise OfflineRLError(f"{what} is not a mapping. Write one `name: value` on each indented line below it.")
-    return value or {}
+    return {key(name): item for name, item in (value or {}).items()}
 
 
 def _words(value: Any, what: str) -> list[str]:

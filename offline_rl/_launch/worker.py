@@ -9,7 +9,6 @@ from offline_rl._core.errors import explained
 from offline_rl._core.process import collect_garbage_less
 from offline_rl._core.signals import Stopped
 from offline_rl._runs.run import Run, RunBusy
-from offline_rl._train import jobs
 
 BUSY = 75
 DISK_FULL = 74
@@ -18,12 +17,15 @@ LOCK_SECONDS = 120
 
 
 def main(paths: list[Path], threads: int) -> int:
+    from offline_rl._train.jobs import train  # The supervisor imports this module too, and needs no torch.
+
     try:
-        jobs.train(*map(Run.open, paths), lock_wait=LOCK_SECONDS, most_threads=threads)
+        train(*map(Run.open, paths), lock_wait=LOCK_SECONDS, most_threads=threads)
     except Stopped as stopped:
         return 128 + stopped.cause
     except Exception as error:
-        if not (message := explained(error)):
+        message = explained(error)
+        if not message:
             raise
         note(f"error: {message}")
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -1,1 +1,1 @@
-"""Searching over algorithms and settings, for `offline-rl tune`."""
+"""`tune`: a `search` over a `space` of settings, scored by an `objective`, and then a `confirmation` of its winner."""

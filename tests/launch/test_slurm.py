@@ -1,4 +1,6 @@
+import inspect
 import os
+import pickle
 import shutil
 import signal
 from pathlib import Path
@@ -35,25 +37,28 @@ def states(cli, path=SWEEP):
     return [(run["state"], run["reason"]) for run in cli("status", path, "--json").json()]
 
 
-def test_array_runs_to_its_end_under_a_hostile_name_and_from_inside_another_job(cli, cluster, monkeypatch, tmp_path):
+def test_array_runs_to_its_end_under_an_awkward_name_and_from_inside_another_job(cli, cluster, monkeypatch, tmp_path):
     sweep = Path("""=a b 'c' "d" $(touch pwned) `touch pwned` #<script>;""")
     for name, value in {"SLURM_MEM_PER_CPU": "99999", "SLURM_NTASKS": "5", "SBATCH_PARTITION": "absent"}.items():
         monkeypatch.setenv(name, value)
-    (scratch := tmp_path / "scratch").mkdir()
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
     setup = [f"export NODE_DISK={scratch}", f"env > {tmp_path}/environment"]
     options = profile(partition="low", cpus=2, runs_per_job=2, throttle=1, stage_to="$NODE_DISK", setup=setup)
     arguments = ["cql", "iql", *TINY, "steps=5", *options]
 
     runs, jobs = submit(cli, *arguments, "--seeds", "0-1", out=sweep)
 
-    assert len(runs) == 4 and [job.partition("_")[2] for job in jobs] == ["0", "1"]
+    assert len(runs) == 4
+    assert [job.partition("_")[2] for job in jobs] == ["0", "1"]
     wait_until(lambda: states(cli, sweep)[-1] == ("queued", "JobArrayTaskLimit"), every=0.5)
     assert submit(cli, *arguments, "--seeds", "0-1", out=sweep)[1] == []
     cluster.drain()
     assert states(cli, sweep) == [("finished", None)] * 4
     assert [cluster.job(job)["JobState"] for job in jobs] == ["COMPLETED"] * 2
     assert {Run.open(run).attempts.read()[0]["threads"] for run in runs} == {1}
-    assert f"Staged the data in {scratch}" in cli("logs", runs[0]).ok().out and list(scratch.iterdir()) == []
+    assert f"Staged the data in {scratch}" in cli("logs", runs[0]).ok().out
+    assert list(scratch.iterdir()) == []
     assert "99999" not in (tmp_path / "environment").read_text()
     assert not list(tmp_path.rglob("pwned"))
     again = cli("submit", *arguments, "--seeds", "0-2", "--out", sweep, "--dry-run").ok().out
@@ -71,7 +76,8 @@ def test_interrupted_job_requeues_and_ends_bit_for_bit_the_same(cli, cluster, mo
 
     if event == "pre-emption":
         (facts,) = cli("status", SWEEP, "--json").json()
-        assert (facts["state"], facts["job_id"]) == ("running", job) and facts["eta_seconds"] > 0
+        assert (facts["state"], facts["job_id"]) == ("running", job)
+        assert facts["eta_seconds"] > 0
         cluster("sbatch", "--partition=high", "--cpus-per-task=8", "--output=/dev/null", "--wrap=true")
     elif event == "node death":
         os.kill(Run.open(run).attempts.read()[0]["pid"], signal.SIGSTOP)  # It gets no chance to save.
@@ -100,7 +106,8 @@ def test_scancel_means_stop_and_a_new_submission_goes_on(cli, cluster):
     stopped_at = Run.open(run).status().step
     assert submit(cli, *arguments, *profile())[0] == [run]
     cluster.drain()
-    assert [attempt["step"] for attempt in Run.open(run).attempts.read()] == [0, stopped_at] and stopped_at > 0
+    assert [attempt["step"] for attempt in Run.open(run).attempts.read()] == [0, stopped_at]
+    assert stopped_at > 0
     assert states(cli) == [("finished", None)]
 
 
@@ -124,13 +131,18 @@ def test_failures_are_explained(cli, cluster):
 
     assert cluster.job(job)["JobState"] == "FAILED"
     ((state, reason),) = states(cli)
-    assert state == "failed" and "diverged" in reason and "diverged" in cli("logs", diverging).out
+    assert state == "failed"
+    assert "diverged" in reason
+    assert "diverged" in cli("logs", diverging).out
     ((state, reason),) = states(cli, "broken")
-    assert state == "failed" and "ended as FAILED" in reason and "no such module" in reason
+    assert state == "failed"
+    assert "ended as FAILED" in reason
+    assert "no such module" in reason
 
 
 def test_refusal_shows_sbatchs_message_and_blocks_nothing(cli, cluster):
     cli("submit", "iql", *TINY, "--out", SWEEP, *profile(partition="absent")).refused("invalid partition")
+    assert not SWEEP.exists()
     submit(cli, "iql", *TINY, *profile(cpus=64))
     wait_until(lambda: states(cli) == [("queued", "PartitionConfig")], every=0.5)
 
@@ -147,7 +159,8 @@ def test_job_that_never_advances_stops_requeueing(cli, cluster):
         cluster.drain()
 
     ((state, reason),) = states(cli)
-    assert state == "failed" and "Raise `time`" in reason
+    assert state == "failed"
+    assert "Raise `time`" in reason
     assert cluster.job(job)["Restarts"] == "2"
 
 
@@ -165,7 +178,8 @@ def test_eight_jobs_on_a_cold_store_convert_it_once(cli, cluster):
 
 
 def test_submission_killed_just_after_sbatch_leaves_jobs_that_are_found_and_run(cli, cluster):
-    (wrapper := Path("bin/sbatch").absolute()).parent.mkdir()
+    wrapper = Path("bin/sbatch").absolute()
+    wrapper.parent.mkdir()
     wrapper.write_text(f'#!/bin/sh\n{shutil.which("sbatch")} "$@" > answer\nkill -KILL $PPID\n')
     wrapper.chmod(0o755)
     options = profile(directives={"hold": True, "job-name": "same for all"})
@@ -194,7 +208,8 @@ def test_job_in_a_hidden_partition_is_seen(cli, cluster, monkeypatch):
     submit(cli, *arguments)
     # SLURM hides nothing from root, so squeue asks as another user.
     cluster.folder.chmod(0o755)
-    (wrapper := Path("bin/squeue").absolute()).parent.mkdir()
+    wrapper = Path("bin/squeue").absolute()
+    wrapper.parent.mkdir()
     as_nobody = f"setpriv --reuid=65534 --regid=65534 --clear-groups {shutil.which('squeue')}"
     wrapper.write_text(f'#!/bin/sh\nexec {as_nobody} "$@"\n')
     wrapper.chmod(0o755)
@@ -203,3 +218,8 @@ def test_job_in_a_hidden_partition_is_seen(cli, cluster, monkeypatch):
 
     assert states(cli) == [("queued", "JobHeldUser")]
     assert submit(cli, *arguments)[1] == []
+
+
+def test_job_that_the_last_release_queued_can_still_be_loaded():
+    run_job = pickle.loads(b"coffline_rl._launch.job\nrun_job\n.")
+    assert list(inspect.signature(run_job).parameters) == ["paths", "home", "stage_to"]

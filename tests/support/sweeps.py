@@ -1,5 +1,6 @@
 """Sweeps whose plans matter and whose training does not."""
 
+import os
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +12,7 @@ def prepare(cli, *arguments):
         for run in runs:
             run.set_status(state="finished", step=run.settings.steps)
 
-    with mock.patch("offline_rl._launch.sweep.supervise", finish):
+    with mock.patch("offline_rl._launch.local.supervise", finish):
         return cli("submit", *arguments, "--local", "--json").json()
 
 
@@ -24,3 +25,18 @@ def snapshot():
 def plan_of(cli, *arguments):
     runs = cli("submit", *arguments, "--dry-run", "--json").json()["runs"]
     return [(run["found"], run["start"], run["extends_from"]) for run in runs]
+
+
+def dry_run(cli, *arguments, profile=None):
+    if profile:
+        Path("p.yaml").write_text(profile)
+        arguments += ("--cluster", "p.yaml")
+    return cli("submit", *arguments, "--dry-run", "--json").json()
+
+
+def put_on_path(monkeypatch, name, script):
+    folder = Path("bin").absolute()
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")

@@ -4,11 +4,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from offline_rl._launch.study import bundled_studies, expand, read_study
+import offline_rl
+from offline_rl._launch.study import expand, read_study, study_path
 from offline_rl._runs.methods import read_method
 from offline_rl._runs.run import Run
 from offline_rl._schema.dataset_ids import EMBEDDED_ID
 from tests.support.datasets import ID, write_minari
+from tests.support.results import write_namesakes
 from tests.support.sweeps import plan_of, prepare
 
 STUDY = f"""
@@ -47,22 +49,23 @@ def test_later_layers_win_and_only_single_datasets_count_as_tuned():
           b/y: {expectile: 0.8, discount: 0.5, n_step: 2}
           c/z: {presets: adroit}
     """
-    points = expand(read_study(written(text)), {"n_step": "3", "seed": "4"}, [])
+    specs = expand(read_study(written(text)), {"n_step": "3", "seed": "4"}, [])
 
-    assert [point.name for point in points] == [f"{m}-{d}-seed4" for m in "BI" for d in ("a-x", "b-y", "c-z")]
-    assert {(point.settings.steps, point.settings.hidden_width) for point in points} == {(1000, 128)}
-    assert [point.settings.batch_size for point in points] == [7] * 3 + [256] * 3
-    assert [(s.expectile, s.discount, s.n_step, s.max_weight) for _, s, *_ in points[3:5]] == [
+    assert [spec.name for spec in specs] == [f"{m}-{d}-seed4" for m in "BI" for d in ("a-x", "b-y", "c-z")]
+    assert {(spec.settings.steps, spec.settings.hidden_width) for spec in specs} == {(1000, 128)}
+    assert [spec.settings.batch_size for spec in specs] == [7] * 3 + [256] * 3
+    assert [(s.expectile, s.discount, s.n_step, s.max_weight) for _, s, *_ in specs[3:5]] == [
         (0.8, 0.99, 3, 5),
         (0.8, 0.5, 3, 5),
     ]
-    assert [point.method.tuned for point in points[3:]] == [
+    assert [spec.method.tuned for spec in specs[3:]] == [
         {},
         {"expectile": 0.8, "discount": 0.5},
         {"inverse_temperature": 0.5, "actor_dropout": 0.1, "reward_scale": 1},
     ]
 
 
+@pytest.mark.slow
 def test_study_trains_and_awkward_names_stay_text(cli):
     names = ["../$(touch x) 50% & <b>\\a_1", "-π", "1e3", "no"]
     study = {"datasets": [EMBEDDED_ID], "settings": {"steps": 2, "hidden_width": 8, "eval_episodes": 0}}
@@ -73,7 +76,8 @@ def test_study_trains_and_awkward_names_stay_text(cli):
 
     written(yaml.safe_dump(study | {"methods": {names[0]: "bc"}}))
     (run,) = cli("submit", "s.yaml", "--local", "--json").json()["runs"]
-    assert Run.open(Path(run["run"])).is_finished() and run["method"] == names[0]
+    assert Run.open(Path(run["run"])).is_finished()
+    assert run["method"] == names[0]
     assert list(methods_in("runs/s").values()) == [{"format_version": 1, "name": names[0], "tuned": {}}]
 
 
@@ -81,16 +85,21 @@ def test_edited_study_keeps_each_name_for_one_configuration(cli):
     write_minari()
     prepare(cli, written(STUDY))
     before = methods_in("runs/s")
-    assert len(before) == 8 and before["Tuned-test-data-v0-seed1"]["tuned"] == {"expectile": 0.9}
+    assert len(before) == 8
+    assert before["Tuned-test-data-v0-seed1"]["tuned"] == {"expectile": 0.9}
     assert plan_of(cli, "s.yaml") == [("finished", False, None)] * 8
 
     written(STUDY.replace("Plain", "IQL").replace("0.9", "0.8"))
     warnings = cli("submit", "s.yaml", "--dry-run").ok().err
-    assert "take that name" in warnings and "2 runs in runs/s" in warnings and methods_in("runs/s") == before
+    assert "take that name" in warnings
+    assert "2 runs in runs/s" in warnings
+    assert methods_in("runs/s") == before
     assert [run["start"] for run in prepare(cli, "s.yaml")["runs"]] == [False] * 6 + [True] * 2
     after = methods_in("runs/s")
-    assert after["Plain-test-data-v0-seed0"]["name"] == "IQL" and "Tuned-test-data-v0-seed0" not in after
-    assert after["Tuned-test-data-v0-seed0-2"]["tuned"] == {"expectile": 0.8} and len(after) == 8
+    assert after["Plain-test-data-v0-seed0"]["name"] == "IQL"
+    assert "Tuned-test-data-v0-seed0" not in after
+    assert after["Tuned-test-data-v0-seed0-2"]["tuned"] == {"expectile": 0.8}
+    assert len(after) == 8
 
     assert not any(run["start"] for run in prepare(cli, written(STUDY))["runs"])
     assert methods_in("runs/s") == before
@@ -134,9 +143,31 @@ def test_arguments_that_do_not_go_with_a_study_are_refused(cli):
 
 def test_bundled_study_is_the_standard_table(cli):
     facts = cli("submit", "mujoco", "--cluster", "gpu", "--dry-run", "--json").json()
-    assert facts["sweep"] == "runs/mujoco" and len(facts["runs"]) == 5 * 9 * 5 and "--array=0-44" in facts["script"]
-    assert set(read_study(bundled_studies()["mujoco"]).datasets) == {
+    assert facts["sweep"] == "runs/mujoco"
+    assert len(facts["runs"]) == 5 * 9 * 5
+    assert "--array=0-44" in facts["script"]
+    assert set(read_study(study_path("mujoco")).datasets) == {
         f"mujoco/{robot}/{level}-v0"
         for robot in ("halfcheetah", "hopper", "walker2d")
         for level in ("simple", "medium", "expert")
     }
+
+
+def test_study_that_is_not_utf8_is_refused(cli):
+    Path("s.yaml").write_bytes(STUDY.replace("Plain", "Süd").encode("cp1252"))
+    cli("submit", "s.yaml", "--dry-run").refused("s.yaml", "UTF-8")
+
+
+@pytest.mark.slow
+def test_two_classes_of_one_name_are_two_methods(cli):
+    one, two = write_namesakes()
+    prepare(cli, written(f"datasets: [{EMBEDDED_ID}]\nmethods: {{A: '{one}', B: '{two}'}}"))
+    table = offline_rl.results("runs").to_pydict()
+    assert table["method"] == ["A", "B"]
+    assert len(set(table["settings/code"])) == 2
+
+
+def test_function_takes_a_studys_path():
+    sweep = offline_rl.submit(written(STUDY), seeds=[7], dry_run=True)
+    assert Path(sweep) == Path("runs/s")
+    assert [run.method for run in sweep.runs] == ["Plain", "Plain", "Tuned", "Tuned"]
