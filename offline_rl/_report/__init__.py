@@ -1,1 +1,1 @@
-"""From run folders to tables, figures and a page. `write.py` is the way in. Nothing here imports torch."""
+"""From run folders to tables, figures and a page. Runs become `results`, then `tables`, then `sections`."""

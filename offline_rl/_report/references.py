@@ -5,6 +5,7 @@ import dataclasses
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -244,7 +245,7 @@ def _header_and_lines(path: Path, required: Sequence[str]) -> tuple[list[str], d
 def _parse_numbers(rows: dict[str, dict[str, Any]], columns: Sequence[str]) -> None:
     """A file has one decimal mark: the one that all of its numbers fit. `3,234` alone fits both, and is not guessed."""
     texts = {
-        (where, name): row[name].replace("\u2212", "-").replace("\u2019", "'")
+        (where, name): unicodedata.normalize("NFKC", row[name]).replace("\u2212", "-").replace("\u2019", "'")
         for where, row in rows.items()
         for name in columns
         if name in row

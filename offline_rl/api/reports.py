@@ -1,4 +1,4 @@
-"""Reports and tidy tables of results. Nothing here imports torch."""
+"""Reports and tidy tables of results."""
 
 import dataclasses
 from collections.abc import Iterable

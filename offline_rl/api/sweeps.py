@@ -201,4 +201,5 @@ def cancel(path: PathLike | Iterable[PathLike]) -> list[Path]:
 
 def sync(path: PathLike | Iterable[PathLike]) -> list[SyncResult]:
     """Upload to W&B the metrics that it does not have yet. A run that fails has an `error`, and the others go on."""
-    return [SyncResult(**result | {"run": Path(result["run"])}) for result in sync_runs(find_runs(as_paths(path)))]
+    results = sync_runs(find_runs(as_paths(path)))
+    return [SyncResult(Path(result.pop("run")), **result) for result in results]

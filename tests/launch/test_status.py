@@ -1,6 +1,8 @@
 """Watching and stopping runs."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,3 +65,10 @@ def test_jobs_on_another_cluster_are_tracked(cli, monkeypatch, way):
     assert cli(*arguments).json()["job_ids"] == []
     assert len(offline_rl.cancel("runs")) == 1
     assert Path("cancelled").read_text() == "--clusters=far 7_0\n"
+
+
+@pytest.mark.slow
+def test_status_imports_no_torch(cli):
+    prepare(cli, "bc", *TINY)
+    code = "import offline_rl, sys; offline_rl.status(); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

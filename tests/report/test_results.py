@@ -91,7 +91,7 @@ def test_damaged_run_is_named_in_the_table(file, suffix):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file", ["predictions.json"])
+@pytest.mark.parametrize("file", ["estimates.json", "predictions.json"])
 def test_every_damaged_run_is_named_in_the_document(file):
     make_run([1, 2])
     for number in range(6):

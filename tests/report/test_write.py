@@ -1,7 +1,5 @@
 """Which files a report writes, from the command line and from Python."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -70,10 +68,3 @@ def test_function_takes_a_list_of_runs_and_prints_nothing(capfd):
 def test_function_refuses_what_it_would_ignore(arguments):
     with pytest.raises(offline_rl.OfflineRLError):
         offline_rl.report(make_run([1, 2]).path, **arguments)
-
-
-@pytest.mark.slow
-def test_report_imports_no_torch():
-    make_run([1, 2])
-    code = "import offline_rl, sys; offline_rl.report('runs'); assert 'torch' not in sys.modules"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
