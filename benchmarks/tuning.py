@@ -16,11 +16,12 @@ COMMAND = "tune iql --seed 10 --parallel 1"
 
 def tuned(bench: Workbench, dataset: Dataset, trials: int) -> dict:
     prepare(bench, dataset)
-    folder, began = bench.folder / "tuning" / dataset.name.replace("/", "-"), time.monotonic()
+    folder = bench.folder / "tuning" / dataset.name.replace("/", "-")
+    began = time.monotonic()
 
     def search() -> dict:
-        found = offline_rl(*COMMAND.split(), "--trials", trials, "--dataset", dataset.name, "--out", folder)
-        return found | {"seconds": time.monotonic() - began}
+        result = offline_rl(*COMMAND.split(), "--trials", trials, "--dataset", dataset.name, "--out", folder)
+        return result | {"seconds": time.monotonic() - began}
 
     return kept(folder / "result.json", search)
 
@@ -36,17 +37,21 @@ def main() -> None:
     scored = "Winning trial", "`auto`", "BC", "BC, best quarter", "The answer", "Its named run"
     table("Dataset", "Trials", *scored, "Episodes", "Minutes")
     for dataset, future in pending.items():
-        found, scale = future.result(), scale_of(bench, dataset)
-        seeds = {one["name"]: [score(run["score"], scale) for run in one["runs"]] for one in found["confirmation"]}
+        result = future.result()
+        scale = scale_of(bench, dataset)
+        seeds = {
+            candidate["name"]: [score(run["score"], scale) for run in candidate["runs"]]
+            for candidate in result["confirmation"]
+        }
         winner, *_, plain, of_best = seeds.values()
-        answer = seeds[found["best"]]
+        answer = seeds[result["best"]]
         row(
             dataset.name.removeprefix("suite/").removesuffix("-v0"),
-            len(found["trials"]),
+            len(result["trials"]),
             *(f"{statistics.mean(scores):.0f}" for scores in (winner, seeds["trial 1"], plain, of_best, answer)),
             f"{max(answer):.0f}",
-            found["environment_episodes"],
-            f"{found['seconds'] / 60:.1f}",
+            result["environment_episodes"],
+            f"{result['seconds'] / 60:.1f}",
         )
 
 

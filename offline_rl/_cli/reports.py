@@ -50,6 +50,8 @@ def report(
     """Write a paper's table and figures, and one self-contained page with their provenance."""
     from offline_rl.api import reports
 
+    # With --json and CSV files alone, the only table that anyone sees is the long one.
+    only_long = as_json and {path.suffix.lower() for path in out or ()} == {".csv"} and not pdf
     written = reports.report(
         *paths,
         out=out or "report.html",
@@ -61,7 +63,7 @@ def report(
         spread=spread,
         references=references,
         published=published or (),
-        long=long,
+        long=long or only_long,
         title=title,
     )
     files = list(map(str, written.files))

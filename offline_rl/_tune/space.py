@@ -63,11 +63,15 @@ class Space:
 
     def at(self, values: Mapping[str, Any], steps: int) -> Resolved:
         """The settings of a trial."""
-        # Further digits mean nothing, and make a config file hard to read.
-        changes = {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in values.items()}
-        changes["steps"] = steps
+        changes = {key: self._rounded(key, value) for key, value in values.items()} | {"steps": steps}
         settings = resolve(self.entry, changes, base=self.start.settings.model_dump())
         return Resolved(settings, tuple(key for key in self.start.automatic if key not in changes))
+
+    def _rounded(self, key: str, value: Any) -> Any:
+        """Digits past four make a config file hard to read. They stay if the user's own range needs them."""
+        short = float(f"{value:.4g}") if isinstance(value, float) else value
+        is_allowed = key not in self.given_ranges or _nearest(self.given_ranges[key], short) == short
+        return short if is_allowed else value
 
 
 def make_spaces(entries: Sequence[Entry], overrides: Mapping[str, Any], config: Path | None) -> list[Space]:

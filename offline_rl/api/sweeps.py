@@ -40,7 +40,7 @@ class Sweep:
     """What `submit` did. It stands for its folder wherever a function takes a path."""
 
     path: Path
-    runs: tuple[SweepRun, ...]
+    runs: tuple[SweepRun, ...] = dataclasses.field(repr=False)
     job_ids: tuple[str, ...] = ()
     script: str = dataclasses.field(default="", repr=False)
     """The batch script of a dry run."""

@@ -46,6 +46,7 @@ def test_refused_report_changes_nothing(cli, arguments, words):
     [
         (["--out", "t.csv", "--title", "T"], "--title has no effect"),
         (["--out", "t.tex", "--long", "--spread", "interval"], "--spread shapes"),
+        (["--out", "t.csv", "--json", "--scale", "return"], "--scale shapes"),
     ],
 )
 def test_flag_that_does_nothing_is_named(cli, arguments, words):
