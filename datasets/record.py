@@ -37,21 +37,28 @@ def record(environment: gym.Env, policy: str, steps: int, seed: int) -> Iterator
     """Whole episodes, until there are at least `steps` steps."""
     weights = dict(np.load(POLICIES / f"hopper-{policy}.npz"))
     while steps > 0:
-        rng, observations, rows = np.random.default_rng(seed), [environment.reset(seed=seed)[0]], []
-        while not rows or not any(rows[-1][2:]):
-            action = sample_action(weights, observations[-1], rng)
+        rng = np.random.default_rng(seed)
+        observation, _ = environment.reset(seed=seed)
+        observations = [observation]
+        rows = []
+        terminated = truncated = False
+        while not (terminated or truncated):
+            action = sample_action(weights, observation, rng)
             observation, reward, terminated, truncated, _ = environment.step(action)
             observations.append(observation)
             rows.append((action, reward, terminated, truncated))
-        columns = dict(
-            zip(
-                ("actions", "rewards", "terminations", "truncations"),
-                map(np.array, zip(*rows, strict=True)),
-                strict=True,
-            )
+        actions, rewards, terminations, truncations = map(np.array, zip(*rows, strict=True))
+        yield EpisodeBuffer(
+            seed=seed,
+            observations=np.array(observations),
+            actions=actions,
+            rewards=rewards,
+            terminations=terminations,
+            truncations=truncations,
+            infos={},
         )
-        yield EpisodeBuffer(seed=seed, observations=np.array(observations), infos={}, **columns)
-        steps, seed = steps - len(rows), seed + 1
+        steps -= len(rows)
+        seed += 1
 
 
 def compact(path: Path) -> None:
@@ -80,7 +87,8 @@ def main() -> None:
     if args.dataset_id.partition("/")[0] in set(RESERVED_GROUPS) - {"builtin"}:
         parser.error("a recorded dataset must not take an official ID; start it with local/")
 
-    environment, episodes = gym.make("Hopper-v5"), []
+    environment = gym.make("Hopper-v5")
+    episodes = []
     for policy in args.policies:
         episodes += record(environment, policy, args.steps // len(args.policies), args.seed + len(episodes))
     description = f"Recorded by offline-rl's datasets/record.py with the policies: {', '.join(args.policies)}."

@@ -16,8 +16,8 @@ from offline_rl._schema.specs import STICKY_ACTION_PROBABILITY, Spec, arguments_
 from offline_rl._store.minari_spaces import leaves
 from offline_rl._store.store import CHAIN_STOPS, STEPS, Store
 
-# These learn statistics as they run, and a dataset does not save them.
-_ADAPTIVE_WRAPPERS = {"NormalizeObservation", "NormalizeReward"}
+FREE_STANDUP = {"ctrl_cost_weight": 0, "impact_cost_weight": 0}
+_STANDUP_TIMESTEP = 0.003
 
 EPISODES_REPLAYED = 9
 _REACH_WEIGHT = 0.1
@@ -50,9 +50,15 @@ def environment_warnings(store: Store) -> list[str]:
                 f"The action bounds of {dataset.dataset_id} reach beyond those of {name}, which may clip or misread a "
                 "policy's actions. Check that both use the same units."
             )
-        if f"{STEPS}/observation" in store.columns:
-            warnings += _adroit_reward(environment, name, store) if name in _REACH else []
-            warnings += _humanoid_standup_reward(environment.unwrapped, store) if name == "HumanoidStandup-v5" else []
+        if f"{STEPS}/next/observation" not in store.columns:  # Only plain vectors have known rewards.
+            return warnings
+        if name in _REACH:
+            warnings += _adroit_reward(environment, name, store)
+        if lacks_standup_costs(spec, store.read(f"{STEPS}/next/observation", slice(1000)), store.rewards()[:1000]):
+            warnings.append(
+                f"The data's reward has no control or impact cost, and {name} charges both. If it is a Minari dataset, "
+                f"`offline-rl fetch {dataset.dataset_id} --force` switches them off."
+            )
     return warnings
 
 
@@ -72,12 +78,6 @@ def _spec_differences(dataset: Manifest, spec: Spec) -> Iterator[str]:
         yield (
             f"{dataset.dataset_id} asks for evaluation with another {' and '.join(changed)} than it was recorded with, "
             "so scores may not be comparable with the data's returns."
-        )
-    adaptive = sorted(_ADAPTIVE_WRAPPERS.intersection(name for name, _ in _wrappers(spec)))
-    if adaptive:
-        yield (
-            f"{dataset.dataset_id} does not hold the running statistics of its {' and '.join(adaptive)}. They start "
-            "afresh in each evaluation, so values there are not scaled as the data's are."
         )
 
 
@@ -144,12 +144,10 @@ def _adroit_reward(environment: gym.Env, name: str, store: Store) -> Iterator[st
         )
 
 
-def _humanoid_standup_reward(humanoid: Any, store: Store) -> Iterator[str]:
-    """The generator of the official sets can switch off both costs, and saves no arguments."""
-    heights = store.read(f"{STEPS}/next/observation", slice(1000))[:, 0]
-    without_costs = heights / humanoid.model.opt.timestep + 1
-    if humanoid._ctrl_cost_weight and np.allclose(store.rewards()[:1000], without_costs, rtol=0, atol=1e-3):
-        yield (
-            "The data's reward has no control or impact cost, but HumanoidStandup-v5 as the dataset describes it "
-            "charges both. Scores are lower than the same behaviour's return in the data."
-        )
+def lacks_standup_costs(spec: Spec | None, next_observations: np.ndarray, rewards: np.ndarray) -> bool:
+    """The generator of the official HumanoidStandup sets can switch off both costs, and saves no arguments."""
+    if (spec or {}).get("id") != "HumanoidStandup-v5" or arguments_of(spec).keys() & FREE_STANDUP.keys():
+        return False
+    if next_observations.ndim != 2 or rewards.shape != next_observations.shape[:1]:
+        return False
+    return np.allclose(rewards, next_observations[:, 0] / _STANDUP_TIMESTEP + 1, rtol=0, atol=1e-3)

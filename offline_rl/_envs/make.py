@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import json
 import math
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -41,8 +42,15 @@ def make_environment(
     if given is not None:
         environment = user_environment(given)
     elif spec:
+        scores_data = dataset.episodes and not recording
+        normalisers = re.findall(r"Normalize(?:Observation|Reward)\b", str(spec.get("additional_wrappers")))
+        if scores_data and normalisers:
+            raise NoEnvironment(
+                f"{dataset.dataset_id} does not hold the running statistics of its {normalisers[0]}, so a score would "
+                "be wrong. Pass your own environment, with those statistics, to offline_rl.evaluate or train."
+            )
         environment = build_environment(spec, render_mode)
-        if dataset.episodes and not recording and is_raw_atari(spec):
+        if scores_data and is_raw_atari(spec):
             environment.env = NoOpStarts(environment.env)
     else:
         raise NoEnvironment(f"{dataset.dataset_id} names no environment.")

@@ -18,9 +18,11 @@ from PIL import Image
 
 from offline_rl._core.errors import first_line
 from offline_rl._core.files import read_json, sha256_of
+from offline_rl._envs.differences import FREE_STANDUP, lacks_standup_costs
 from offline_rl._envs.make import NoEnvironment, build_environment
 from offline_rl._schema.manifest import Description, Reference
 from offline_rl._schema.spaces import SpaceField
+from offline_rl._schema.specs import arguments_of
 from offline_rl._sources import arrow, hdf5
 from offline_rl._store.minari_spaces import described, parse_space
 from offline_rl._store.source import BadData, Episode
@@ -41,6 +43,8 @@ class MinariSource:
         if self.format == "hdf5" and not (self.data / HDF5_NAME).is_file():
             raise BadData(f"it has metadata but no data: data/{HDF5_NAME} is missing")
         self.description = _description(self.metadata, origin | {"infos": infos})
+        if (self.description.environment or {}).get("id") == "HumanoidStandup-v5":
+            self._match_standup_costs()
         steps = self.metadata.get("total_steps")
         self.expected_steps = steps if isinstance(steps, int) else 0
 
@@ -50,6 +54,14 @@ class MinariSource:
             steps += episode.rewards.size
             yield episode
         self._require_total("total_steps", steps)
+
+    def _match_standup_costs(self) -> None:
+        spec = self.description.environment or {}
+        first = next(self.episodes(), None)
+        if first and lacks_standup_costs(spec, first.observations[0][1:], first.rewards):
+            notes = (*self.description.notes, "its reward has no control or impact cost, so scoring charges none")
+            free = spec | {"kwargs": arguments_of(spec) | FREE_STANDUP}
+            self.description = self.description.model_copy(update={"environment": free, "notes": notes})
 
     def _from_hdf5(self) -> Iterator[Episode]:
         with hdf5.opened(self.data / HDF5_NAME) as file:

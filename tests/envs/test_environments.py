@@ -131,6 +131,7 @@ def test_wrapper_whose_function_is_text_is_refused_and_not_run(cli):
     cli("eval", "run").refused("TransformReward needs a function as its func")
 
 
+@pytest.mark.slow
 def test_named_module_is_allowed_for_that_command_only(cli, lab, monkeypatch):
     said = cli("collect", "--env", "lab:Plain-v0", "--name", "lab/data-v0", "--episodes", 2).ok().err
     assert f"{ALLOW}=lab" in said
@@ -212,10 +213,14 @@ def test_limit_that_is_no_number_of_steps_is_named(limit):
         build_environment(spec("Pendulum-v1", PENDULUM, limit))
 
 
-def test_lost_statistics_and_wider_action_bounds_are_named():
-    normalising = {"entry_point": "gymnasium.wrappers.stateful_reward:NormalizeReward", "kwargs": {}}
+@pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
+def test_data_whose_running_statistics_are_lost_is_not_scored(name):
+    normalising = {"entry_point": f"gymnasium.wrappers:{name}", "kwargs": {}}
+    dataset = fetch(write_like(spec("Pendulum-v1", PENDULUM, 5, [normalising]))).manifest
+    assert f"running statistics of its {name}" in why_no_environment(dataset)
+
+
+def test_wider_action_bounds_are_named():
     wider = gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), np.float32(-5), np.float32(5))
-    name = write_like(spec("Pendulum-v1", PENDULUM, 5, [normalising]), environment=wider)
-    statistics, bounds = environment_warnings(fetch(name))
-    assert "running statistics of its NormalizeReward" in statistics
-    assert "reach beyond those of Pendulum-v1" in bounds
+    (warning,) = environment_warnings(fetch(write_like(spec("Pendulum-v1", PENDULUM, 5), environment=wider)))
+    assert "reach beyond those of Pendulum-v1" in warning

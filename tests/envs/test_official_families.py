@@ -1,3 +1,5 @@
+import dataclasses
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -98,10 +100,18 @@ def test_adroit_reward_of_the_data_is_recognised(task, wrap, words):
 
 
 @pytest.mark.parametrize("costs", [{}, {"ctrl_cost_weight": 0, "impact_cost_weight": 0}], ids=["charged", "free"])
-def test_humanoid_standup_recorded_without_its_costs_is_noticed(costs):
+def test_humanoid_standup_is_scored_with_the_costs_that_it_was_recorded_with(costs):
     recording, _ = FAMILIES["mujoco/humanoidstandup"]
-    warnings = environment_warnings(fetch(write_like(recording, environment=made_by_gymnasium(recording, **costs))))
-    assert ["no control or impact cost" in text for text in warnings] == [True] * bool(costs)
+    store = fetch(write_like(recording, environment=made_by_gymnasium(recording, **costs)))
+
+    with make_environment(store.manifest) as environment:
+        environment.reset(seed=0)
+        reward = environment.step(store.array("steps/action")[0])[1]
+
+    assert reward == pytest.approx(store.rewards()[0], abs=1e-4)
+    assert environment_warnings(store) == []
+    as_released = dataclasses.replace(store, manifest=store.manifest.model_copy(update={"environment": recording}))
+    assert ["no control or impact cost" in text for text in environment_warnings(as_released)] == [True] * bool(costs)
 
 
 @pytest.fixture
