@@ -138,3 +138,14 @@ def test_atari_is_fine_tuned_as_it_was_recorded(pong):
     with make_environment(pong.manifest, recording=True) as environment:
         assert environment.unwrapped.ale.getFloat("repeat_action_probability") == 0
         assert environment.reset(seed=1)[1]["episode_frame_number"] == 0
+
+
+def test_same_moves_make_different_atari_episodes(pong):
+    moves = np.random.default_rng(0).integers(6, size=100)
+    endings = set()
+    with make_environment(pong.manifest) as environment:
+        for seed in range(4):
+            environment.reset(seed=seed)
+            frames = [environment.step(move)[0] for move in moves]
+            endings.add(frames[-1].tobytes())
+    assert len(endings) == 4
