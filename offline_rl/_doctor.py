@@ -53,7 +53,7 @@ def doctor() -> list[Finding]:
 def _torch() -> Iterator[Finding]:
     import torch
 
-    from offline_rl._train.gpus import why_gpu_is_unusable
+    from offline_rl._train.device import why_gpu_is_unusable
 
     yield Finding("torch", "ok", f"{torch.__version__} on Python {platform.python_version()}, {usable_cores()} cores.")
     if not torch.cuda.is_available() and not why_gpu_is_unusable():

@@ -49,7 +49,8 @@ class PERSampler(_Saved):
     ) -> None:
         if not (0 <= priority_exponent <= 1 and 0 <= importance_exponent <= 1):
             raise OfflineRLError("priority_exponent and importance_exponent must be from 0 to 1.")
-        self._exponent, self.importance_exponent = priority_exponent, importance_exponent
+        self._exponent = priority_exponent
+        self.importance_exponent = importance_exponent
         self._priorities: Priorities | None = None
 
     def _for(self, storage: Storage | None) -> Priorities:
@@ -68,7 +69,8 @@ class PERSampler(_Saved):
         return torch.from_numpy(rows), {"priority_weight": torch.from_numpy((weights / weights.max()).astype("f"))}
 
     def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
-        rows, scores = _flat(index), np.abs(_flat(priority)) + LEAST_SCORE
+        rows = _flat(index)
+        scores = np.abs(_flat(priority)) + LEAST_SCORE
         if len(scores) not in (1, len(rows)) or not np.isfinite(scores).all():
             raise OfflineRLError(f"Give one finite score for each of the {len(rows)} rows, or one for all.")
         self._for(storage).update(rows, scores)
@@ -81,7 +83,8 @@ class PERSampler(_Saved):
         return state | (self._priorities.state() if self._priorities else {})
 
     def load_state_dict(self, state_dict: dict[str, Tensor]) -> None:
-        self.importance_exponent, self._priorities = float(state_dict["importance_exponent"]), None
+        self.importance_exponent = float(state_dict["importance_exponent"])
+        self._priorities = None
         if "leaves" in state_dict:
             self._priorities = Priorities(len(state_dict["leaves"]), self._exponent)
             self._priorities.restore(state_dict)
@@ -120,7 +123,10 @@ class LaBERSampler(_Saved):
     ) -> None:
         if factor < 1 or scaling not in ("mean", "lazy", "max"):
             raise OfflineRLError("factor must be at least 1, and scaling one of mean, lazy and max.")
-        self._score, self._factor, self._scaling, self._over = score, factor, scaling, over
+        self._score = score
+        self._factor = factor
+        self._scaling = scaling
+        self._over = over
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
         count = self._factor * batch_size
@@ -128,7 +134,8 @@ class LaBERSampler(_Saved):
             self._over._rng = self._rng
             rows, importance = map(torch.from_numpy, self._over._draw(storage, count))
         else:
-            rows, importance = torch.randint(_filled(storage), (count,), generator=self._rng), torch.ones(count)
+            rows = torch.randint(_filled(storage), (count,), generator=self._rng)
+            importance = torch.ones(count)
         scores = self._score(storage.get(rows)).detach().reshape(-1).abs().cpu().double()
         if len(scores) != count or not scores.isfinite().all():
             raise OfflineRLError(f"`score` must give one finite number for each of the {count} rows that it is passed.")
@@ -162,15 +169,8 @@ def gradient_norms(network: nn.Module, losses: Callable[[], Tensor]) -> Tensor:
         each = losses()
         calls = [call for call in calls if call[2].requires_grad]
         covered = [id(weight) for layer, *_ in calls for weight in layer.parameters()]
-        plain = all(
-            inputs.ndim == 2
-            if isinstance(layer, nn.Linear)
-            else layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
-            for layer, inputs, _ in calls
-        )
-        if not plain or sorted(covered) != sorted(
-            id(weight) for weight in network.parameters() if weight.requires_grad
-        ):
+        trained = [id(weight) for weight in network.parameters() if weight.requires_grad]
+        if sorted(covered) != sorted(trained) or not all(_is_plain(layer, inputs) for layer, inputs, _ in calls):
             raise OfflineRLError(
                 "gradient_norms needs every weight in a Linear or plain Conv2d layer that runs once on a batch of "
                 "rows. Compute the TD target under torch.no_grad(), or use torch.func for this network."
@@ -178,10 +178,16 @@ def gradient_norms(network: nn.Module, losses: Callable[[], Tensor]) -> Tensor:
         return squared_norms(calls, each.sum()).sqrt()
 
 
+def _is_plain(layer: Any, inputs: Tensor) -> bool:
+    if isinstance(layer, nn.Linear):
+        return inputs.ndim == 2
+    return layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+
+
 def _filled(storage: Storage) -> int:
-    if not (count := len(storage)):
+    if not len(storage):
         raise OfflineRLError("The replay buffer is empty. Add rows before sampling.")
-    return count
+    return len(storage)
 
 
 def _flat(values: Any) -> np.ndarray:

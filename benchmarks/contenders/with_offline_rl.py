@@ -3,21 +3,22 @@
 SAC and DQN learn from the same arrays as the peers do, and no contender steps an environment.
 """
 
+import contextlib
 import os
-import sys
 
 from turns import ALGORITHM, BATCH_SIZE, DEVICE, KIND, LAYERS, LOG_EVERY, PROPOSALS, VARIANT, WIDTH, serve
 
 from offline_rl._core.signals import StopRequest
+from offline_rl._replay.dataset import TrainingData
 from offline_rl._runs.run import Run, new_run_path
 from offline_rl._settings.registry import SETTINGS
 from offline_rl._settings.resolve import resolve
 from offline_rl._sources.fetch import fetch
-from offline_rl._train.device import choose_device, choose_threads, tuned
-from offline_rl._train.learner import Learner, TrainingData
-from offline_rl._train.loop import Loop
-from offline_rl._train.monitor import Monitor
+from offline_rl._train.checkpoints import Progress
+from offline_rl._train.device import choose_device, choose_threads, configure_torch
+from offline_rl._train.learner import Learner
 from offline_rl._train.population import Population
+from offline_rl._train.trainer import Loop, Monitor, Trainer
 
 store = fetch("builtin/hopper/medium-v0" if KIND == "continuous" else f"local/{KIND}-v0")
 sizes = {"batch_size": BATCH_SIZE, "hidden_width": WIDTH, "actor_layers": LAYERS, "critic_layers": LAYERS}
@@ -28,6 +29,7 @@ presets = ["size1m"] if ALGORITHM == "dreamer" else []
 overrides = {key: value for key, value in sizes.items() if key in SETTINGS[ALGORITHM].model_fields}
 if ALGORITHM in ("dt", "dreamer"):  # These have their papers' sizes.
     overrides = {"log_every": LOG_EVERY} | ({"dataset": store.manifest.dataset_id, "priors": 1} if presets else {})
+overrides["eval_episodes"] = 0
 overrides |= dict(word.split("=") for word in VARIANT.split() if "=" in word)
 if "mkl" in VARIANT.split():
     os.environ["OFFLINE_RL_ONEDNN"] = "0"
@@ -36,17 +38,20 @@ grid = [
     resolve(ALGORITHM, overrides | {"seed": seed}, presets=presets) for seed in range(int(overrides.pop("members", 1)))
 ]
 runs, device = [Run.create(new_run_path(one), one, store.manifest) for one in grid], choose_device(DEVICE)
-with tuned(device, choose_threads(None), grid[0].precision):
-    data = TrainingData(store, grid[0])
+with configure_torch(device, choose_threads(None), grid[0].precision):
+    data = TrainingData(store, grid[0], held_out_count=0)
     learners = [Learner(run, run.algorithm(), data, choose_device("cpu")) for run in runs]
-    monitors = [Monitor(learner.run, learner) for learner in learners]
-    trainer = learners[0] if len(runs) == 1 and DEVICE == "cpu" else Population(learners, device)
-    loop = Loop(trainer, monitors, StopRequest(), lambda _, error: sys.exit(str(error)))
+    trainer = Trainer(runs, StopRequest(), most_threads=None, callback=None)
+    monitors = [Monitor(learner, Progress(), trainer) for learner in learners]
+    for monitor in monitors:
+        monitor.open(contextlib.ExitStack())
+    loop = Loop(learners[0] if len(runs) == 1 and DEVICE == "cpu" else Population(learners, device), monitors, trainer)
 
     def advance() -> int:
         """Returns the updates that it made, over all members."""
-        before = trainer.step
+        before = loop.learner.step
         loop.advance()
-        return (trainer.step - before) * len(runs)
+        assert not trainer.failures, trainer.failures
+        return (loop.learner.step - before) * len(runs)
 
     serve(advance)

@@ -7,7 +7,7 @@ from typing import Any
 from offline_rl._auto.survey import survey_of
 from offline_rl._core.console import warn
 from offline_rl._schema.manifest import Manifest
-from offline_rl._settings.registry import LATER_NAMES, entry_of
+from offline_rl._settings.registry import entry_of
 from offline_rl._settings.resolve import preset_values, resolve
 from offline_rl._settings.schema import Settings
 from offline_rl._sources.fetch import fetch
@@ -19,12 +19,12 @@ _FAMILIES = {
     "adroit": ("Adroit or kitchen data", r"D4RL/(door|hammer|pen|relocate|kitchen)/|AdroitHand|FrankaKitchen"),
     "atari": ("Atari data", r"atari/|ALE/"),
 }
+_WITH_RECIPES = ("cql", "iql", "bc", "td3bc", "rebrac", "calql")
 FAILING_INVERSE_TEMPERATURE = 3
 
 
 def warn_of_recipe(settings: Settings, dataset: Manifest, automatic: Sequence[str]) -> None:
-    """The later algorithms have no recipe for any of the families."""
-    if automatic or settings.from_scratch or set(LATER_NAMES).intersection(entry_of(settings).preset_sections):
+    if automatic or settings.from_scratch:
         return
     names = [dataset.dataset_id, (dataset.scoring_environment or {}).get("id") or ""]
     for preset, (kind, pattern) in _FAMILIES.items():
@@ -34,12 +34,10 @@ def warn_of_recipe(settings: Settings, dataset: Manifest, automatic: Sequence[st
                 f"locomotion defaults. Add --preset {preset} to use it, or --preset auto."
             )
             return
-    is_iql = "iql" in entry_of(settings).sections and not getattr(settings, "normalize_advantages", True)
-    if (
-        is_iql
-        and (beta := getattr(settings, "inverse_temperature", 0)) >= FAILING_INVERSE_TEMPERATURE
-        and survey_of(fetch(dataset.dataset_id)).is_narrow
-    ):
+    values = dict(settings)
+    is_plain_iql = entry_of(settings).family == "iql" and not values.get("normalize_advantages", True)
+    beta = values["inverse_temperature"] if is_plain_iql else 0
+    if beta >= FAILING_INVERSE_TEMPERATURE and survey_of(fetch(dataset.dataset_id)).is_narrow:
         warn(
             f"{dataset.dataset_id} looks like the work of one policy. On such data IQL with inverse_temperature="
             f"{beta:g} is known to fail at times: it follows the critics' errors. --preset auto is made to avoid that."
@@ -49,9 +47,11 @@ def warn_of_recipe(settings: Settings, dataset: Manifest, automatic: Sequence[st
 def _ignores(settings: Settings, preset: str) -> bool:
     """Whether the preset would change this algorithm's defaults, and the run has none of those changes."""
     entry = entry_of(settings)
-    if not (keys := preset_values(entry, preset)):
+    keys = preset_values(entry, preset)
+    if not keys or entry.family not in _WITH_RECIPES:
         return False
-    published, defaults = dict(resolve(entry, presets=[preset])), dict(resolve(entry))
+    published = dict(resolve(entry, presets=[preset]))
+    defaults = dict(resolve(entry))
     changes = [key for key in keys if published[key] != defaults[key]]
     return bool(changes) and all(getattr(settings, key) != published[key] for key in changes)
 
@@ -64,15 +64,12 @@ def variety_facts(store: Store) -> dict[str, Any] | None:
     actions = f"Given the observation, actions vary {survey.action_variety:.0%} as much as random ones would"
     returns = f"returns vary by {survey.return_spread:.0%} of their size"
     if survey.return_spread == 0 and survey.usual_reward_share == 1:
-        enough, verdict = False, "too little. Every episode earns the same, so no action is known to beat another."
+        verdict = "too little. Every episode earns the same, so no action is known to beat another."
     elif survey.is_deterministic:
-        enough, verdict = (
-            False,
-            f"too little. {actions}, so the log hardly shows what others do. Expect to match cloning.",
-        )
+        verdict = f"too little. {actions}, so the log hardly shows what others do. Expect to match cloning."
     elif survey.is_narrow:
-        enough, verdict = False, f"little. {actions}, but {returns}, as with one policy. Expect little gain on cloning."
+        verdict = f"little. {actions}, but {returns}, as with one policy. Expect little gain on cloning."
     else:
-        enough, verdict = True, f"enough for RL to beat cloning. {actions}, and {returns}."
+        verdict = f"enough for RL to beat cloning. {actions}, and {returns}."
     measures = {name: getattr(survey, name) for name in ("action_variety", "predictability", "return_spread")}
-    return measures | {"enough": enough, "verdict": verdict}
+    return measures | {"enough": verdict.startswith("enough"), "verdict": verdict}

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from offline_rl._auto.survey import Survey
-from offline_rl._settings.registry import Entry
+from offline_rl._settings.registry import RegisteredAlgorithm
 
 ROWS_AN_UPDATE, FEWEST_STEPS, MOST_STEPS = 50, 4000, 20_000
 FLOW_FACTOR = 4
@@ -35,7 +35,7 @@ CLONING, CLOSELY = Closeness(0.1, 0.01, 0.3, 100), Closeness(0.3, 1, 0.3, 1)
 MODERATELY, FREELY = Closeness(1, 3, 0.3, 0.03), Closeness(2, 300, 0.1, 0.003)
 
 
-def choices_for(entry: Entry, survey: Survey) -> list[Choice]:
+def choices_for(entry: RegisteredAlgorithm, survey: Survey, replaces_rewards: bool = False) -> list[Choice]:
     """Only for the settings that this algorithm uses. One that a user's class adds may share a name with ours."""
     kind = entry.settings_class
     idle = kind.model_construct(**kind.default_values()).unused(survey.discrete, online=False)
@@ -47,13 +47,15 @@ def choices_for(entry: Entry, survey: Survey) -> list[Choice]:
     choices = [
         _size(survey, has_flow="flow_steps" in keys),
         Choice({"discount": discount}, why),
-        _backups(survey, in_sample="iql" in entry.sections),
+        _backups(survey, in_sample=entry.family == "iql"),
         _critics(survey, discount),
         _closeness(survey),
         _shortcuts(),
     ]
-    own = (Choice({key: value for key, value in values.items() if key in keys}, reason) for values, reason in choices)
-    return [choice for choice in own if choice.values]
+    if replaces_rewards:
+        keys -= {"n_step", "bounded_targets"}  # Both are made from the logged rewards.
+    kept = (Choice({key: value for key, value in values.items() if key in keys}, reason) for values, reason in choices)
+    return [choice for choice in kept if choice.values]
 
 
 def _size(survey: Survey, has_flow: bool) -> Choice:
@@ -105,7 +107,8 @@ def _backups(survey: Survey, in_sample: bool) -> Choice:
 
 def _critics(survey: Survey, discount: float) -> Choice:
     size = survey.value_size(discount) or VALUE_SIZE
-    values = {"reward_scale": _rounded(VALUE_SIZE / size), "critic_layer_norm": True, "bounded_targets": True}
+    values = {"reward_zero": survey.reward_zero, "reward_scale": _rounded(VALUE_SIZE / size, digits=6)}
+    values |= {"critic_layer_norm": True, "bounded_targets": True}
     return Choice(
         values, f"Values of about {size:,.3g} become about {VALUE_SIZE}, and cannot run away on actions never tried."
     )
@@ -143,6 +146,6 @@ def _shortcuts() -> Choice:
     return Choice(values, "With the cloning term, a rough estimate of the penalty is enough.")
 
 
-def _rounded(value: float) -> float:
-    """To two digits, so that another machine's rounding chooses the same."""
-    return round(value, 1 - math.floor(math.log10(value)))
+def _rounded(value: float, digits: int = 2) -> float:
+    """So that another machine's arithmetic chooses the same."""
+    return round(value, digits - 1 - math.floor(math.log10(value)))

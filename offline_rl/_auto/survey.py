@@ -32,14 +32,16 @@ class Survey:
     action_variety: float
     """The standard deviation of the rest, over that of uniformly random actions."""
     return_spread: float
-    """The standard deviation of the episodes' returns, over their mean size."""
+    """The standard deviation of the episodes' returns, over their mean size. Both count from `reward_zero`."""
+    reward_zero: float
+    """The reward that counts as nothing. It is 0 wherever that matters to the task."""
     length: float
     """That of the episode in which the median step lies."""
     terminated_share: float
     usual_reward_share: float
     """The share of steps that earn the commonest reward."""
     rewards: np.ndarray = dataclasses.field(repr=False)
-    """Of the first episodes, with their `lengths`."""
+    """Less `reward_zero`, of the first episodes, with their `lengths`."""
     lengths: np.ndarray = dataclasses.field(repr=False)
 
     @property
@@ -58,7 +60,8 @@ class Survey:
     def value_size(self, discount: float) -> float:
         """The root mean square of the discounted returns to go."""
         ends = self.lengths.cumsum()
-        remaining, values = ends.repeat(self.lengths) - 1 - np.arange(ends[-1]), self.rewards.astype(float)
+        remaining = ends.repeat(self.lengths) - 1 - np.arange(ends[-1])
+        values = self.rewards.copy()
         for reach in (2**power for power in range(math.ceil(math.log2(self.lengths.max())))):
             values[:-reach] += discount**reach * values[reach:] * (remaining[:-reach] >= reach)
         return float(np.sqrt(np.mean(values**2)))
@@ -75,11 +78,12 @@ def survey_of(store: Store) -> Survey:
 
 
 def _measured(store: Store) -> Survey:
-    dataset, random = store.manifest, np.random.default_rng(0)
+    dataset = store.manifest
+    random = np.random.default_rng(0)
     fields = numeric(dataset.observations)
     has_images = any(field.kind == "image" for field in fields)
     count = MOST_IMAGE_ROWS if has_images else ROWS
-    lengths, returns, terminated = (store.array(f"episodes/{name}") for name in ("length", "return", "terminated"))
+    lengths, steps, terminated = (store.array(f"episodes/{name}") for name in ("length", "steps", "terminated"))
 
     rows = random.choice(dataset.transitions, min(count, dataset.transitions), replace=False)
     actions, uniform_variance = _actions(store, rows)
@@ -87,7 +91,9 @@ def _measured(store: Store) -> Survey:
 
     ordered = np.sort(lengths)
     first_lengths = np.diff(np.unique(np.append(0, lengths.cumsum()).clip(max=MOST_REWARDS)))
-    rewards = store.read(f"{STEPS}/next/reward", slice(int(first_lengths.sum()))).ravel()
+    rewards = store.rewards()[: int(first_lengths.sum())].astype(float)
+    zero = _reward_zero(rewards) if np.all(steps[terminated] == steps.max()) else 0.0
+    returns = store.array("episodes/return") - zero * steps
     return Survey(
         transitions=dataset.transitions,
         episodes=dataset.episodes,
@@ -98,12 +104,22 @@ def _measured(store: Store) -> Survey:
         predictability=1 - left / total if total else 1,
         action_variety=math.sqrt(left / uniform_variance) if uniform_variance else 0,
         return_spread=float(returns.std() / (np.abs(returns).mean() or 1)),
+        reward_zero=zero,
         length=float(ordered[ordered.cumsum().searchsorted(ordered.sum() / 2)]),
         terminated_share=float(terminated.mean()),
         usual_reward_share=float(np.unique(rewards, return_counts=True)[1].max() / len(rewards)),
-        rewards=rewards,
+        rewards=rewards - zero,
         lengths=first_lengths,
     )
+
+
+def _reward_zero(rewards: np.ndarray) -> float:
+    """For a log in which no episode terminates early, so that adding a constant to every reward changes no choice.
+
+    It is the end of their range that they lie nearer to: no cost if they are costs, and no prize if prizes are rare.
+    """
+    mean = rewards.mean()
+    return float(rewards.min() if mean - rewards.min() <= (rewards.max() - mean) * (1 + 1e-4) else rewards.max())
 
 
 def _one_hot(values: np.ndarray, choices: range) -> np.ndarray:
@@ -123,16 +139,19 @@ def _observations(store: Store, fields: Sequence[SpaceField], rows: np.ndarray) 
 
 def _actions(store: Store, rows: np.ndarray) -> tuple[np.ndarray, float]:
     """In half-ranges or one-hot, with the variance that uniformly random actions would have in all."""
-    parts, variance = [np.zeros((len(rows), 1))], 0.0
+    parts = [np.zeros((len(rows), 1))]
+    variance = 0.0
     fields = [field for field in store.manifest.actions if field.kind not in ("text", "image")]
     for field, name in zip(fields, column_names(f"{STEPS}/action", fields), strict=True):
         values = store.array(name).reshape(-1, field.size)[rows, :MOST_INPUTS]
         if choices_of(field):
             codes = list(map(_one_hot, values.T, choices_of(field)))
-            parts, variance = parts + codes, variance + sum(1 - 1 / code.shape[1] for code in codes)
+            parts += codes
+            variance += sum(1 - 1 / code.shape[1] for code in codes)
             continue
         low, high = (np.array(side[:MOST_INPUTS], dtype=float) for side in (field.low, field.high))
-        low, high = np.where(np.isnan(low), values.min(0), low), np.where(np.isnan(high), values.max(0), high)
+        low = np.where(np.isnan(low), values.min(0), low)
+        high = np.where(np.isnan(high), values.max(0), high)
         parts.append(2 * (values.clip(low, high) - low) / np.where(high > low, high - low, 1))
         variance += (high > low).sum() / 3
     return np.hstack(parts), variance
@@ -145,7 +164,8 @@ def _unexplained(inputs: np.ndarray, targets: np.ndarray, random: np.random.Gene
     """
     targets = targets - targets.mean(axis=0)
     total = float(np.sum(targets**2)) / len(targets)
-    inputs = ((inputs - inputs.mean(axis=0)) / (inputs.std(axis=0) + 1e-12)).clip(-10, 10)
+    spread = np.where(np.ptp(inputs, axis=0) > 0, inputs.std(axis=0), np.inf)
+    inputs = ((inputs - inputs.mean(axis=0)) / spread).clip(-10, 10)
     size = min(FEATURES, len(inputs) // 10)
     hidden = inputs @ random.normal(size=(inputs.shape[1], size)) / math.sqrt(inputs.shape[1])
     features = np.hstack([inputs, np.maximum(hidden + random.normal(size=size), 0), np.ones((len(inputs), 1))])

@@ -1,17 +1,20 @@
 """Commands for single runs."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from offline_rl._cli.shared import Config, Json, Overrides, Presets, Steps, Wandb, one_or_many, show
+from offline_rl._cli.shared import Config, Json, Overrides, Presets, Steps, Wandb, show
 from offline_rl._core.console import amount
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._settings.registry import BUILT_IN
+from offline_rl._settings.resolve import parse_overrides
 
 if TYPE_CHECKING:
-    from offline_rl._runs.run import Run
+    from offline_rl.api.training import TrainedRun
 
 app = typer.Typer()
 
@@ -29,7 +32,8 @@ def train(
     overrides: Overrides = None,
     dataset: Annotated[str | None, typer.Option(metavar="ID", help="[default: mujoco/hopper/expert-v0]")] = None,
     env: Annotated[
-        str | None, typer.Option(metavar="ID", help="For an online algorithm, a Gymnasium environment.")
+        str | None,
+        typer.Option(metavar="ID", help="A Gymnasium environment to learn in, or with --dataset to evaluate in."),
     ] = None,
     steps: Steps = None,
     seed: Seed = None,
@@ -41,22 +45,14 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a policy, fetching the dataset if needed. With --seeds or KEY=V1,V2, train several together."""
-    from offline_rl._auto.preset import resolve_on_data
-    from offline_rl._settings.resolve import parse_overrides
-    from offline_rl._train import jobs
+    from offline_rl.api.training import Layers, train_grid, train_one
 
     if seed and seeds:
         raise OfflineRLError("--seed and --seeds are both given. Keep one.")
     values = parse_overrides(overrides or [], dataset=dataset, env=env, steps=steps, seed=seeds or seed, wandb=wandb)
-    if not seeds and not any("," in str(value) for key, value in values.items() if not key.startswith("wandb_")):
-        resolved, automatic = resolve_on_data(algorithm, values, presets or [], config)
-        jobs.train(run := jobs.create_run(resolved, out, automatic))
-        _show_results([run], as_json)
-        return
-    from offline_rl._launch import grid, planning, sweep
-
-    points = grid.expand([algorithm], values, presets or [], config)
-    _show_results(sweep.train_here(points, out or planning.default_folder(points)), as_json, always_a_list=True)
+    is_grid = seeds or any("," in str(value) for key, value in values.items() if not key.startswith("wandb_"))
+    layers = Layers(algorithm, values, presets or [], config)
+    _show_results(train_grid(layers, out) if is_grid else train_one(layers, out), out, as_json)
 
 
 @app.command()
@@ -67,14 +63,9 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Go on with runs from their last checkpoints. steps=N makes them longer."""
-    from offline_rl._runs.discovery import find_runs
-    from offline_rl._runs.run import Run, is_run
-    from offline_rl._settings.resolve import parse_overrides
-    from offline_rl._train import jobs
+    from offline_rl.api.training import resume
 
-    runs = [Run.open(path)] if is_run(path) or not path.is_dir() else find_runs([path])
-    jobs.resume(runs, parse_overrides(overrides or [], wandb=wandb))
-    _show_results(runs, as_json, always_a_list=not is_run(path))
+    _show_results(resume(path, **_keywords(resume, overrides, wandb=wandb)), path, as_json)
 
 
 @app.command()
@@ -89,34 +80,37 @@ def finetune(
     as_json: Json = False,
 ) -> None:
     """Start a new run from this one's last checkpoint, learning in the environment as well as from the dataset."""
-    from offline_rl._runs.run import Run
-    from offline_rl._settings.resolve import parse_overrides
-    from offline_rl._train import jobs
-    from offline_rl._train.finetuning import create_finetuning
+    from offline_rl.api.training import finetune
 
-    values = parse_overrides(overrides or [], steps=steps, seed=seed, wandb=wandb)
-    run = create_finetuning(Run.open(path), values, config, out)
-    jobs.train(run)
-    _show_results([run], as_json)
+    values = _keywords(finetune, overrides, steps=steps, seed=seed, wandb=wandb)
+    _show_results(finetune(path, out=out, config=config, **values), out, as_json)
 
 
-def _show_results(runs: "list[Run]", as_json: bool, always_a_list: bool = False) -> None:
-    from offline_rl._runs.collapse import collapse_of
+def _keywords(function: Callable[..., Any], words: list[str] | None, **flags: object) -> dict[str, Any]:
+    values = parse_overrides(words or [], **flags)
+    for key in values.keys() & inspect.signature(function).parameters.keys():
+        raise OfflineRLError(f"{key} is no setting that this command can change. `--help` lists its flags.")
+    return values
 
-    results, lines = [], []
-    for run in runs:
-        status, data = run.status(), run.data_return
-        lines.append(f"{'Finished' if run.is_finished() else 'Has made'} {status.step:,} updates: {run.path}")
-        if status.latest_return is not None:
+
+def _show_results(trained: "TrainedRun | list[TrainedRun]", folder: Path | None, as_json: bool) -> None:
+    """Paths are relative, unless the user named the `folder` by an absolute one."""
+    results = []
+    lines = []
+    for run in trained if isinstance(trained, list) else [trained]:
+        path = run.path if folder and folder.is_absolute() else run.path.relative_to(Path.cwd())
+        data = run._open().data_return
+        lines.append(f"{'Finished' if run.step == run.settings['steps'] else 'Has made'} {run.step:,} updates: {path}")
+        if run.mean_return is not None:
             beside = f"; the data's is {data}" if data else ""
-            lines.append(f"The last policy's return is {amount(status.latest_return)}{beside}.")
-        if collapse := collapse_of(run):
-            lines.append(f"It has collapsed: {collapse}")
-        facts = {"run": str(run.path), "step": status.step, "mean_return": status.latest_return, "collapse": collapse}
+            lines.append(f"The last policy's return is {amount(run.mean_return)}{beside}.")
+        if run.collapse:
+            lines.append(f"It has collapsed: {run.collapse}")
+        facts = {"run": str(path), "step": run.step, "mean_return": run.mean_return, "collapse": run.collapse}
         results.append(
             facts | {"dataset_mean_return": data and data.mean, "dataset_return_horizon": data and data.horizon}
         )
-    show(results if always_a_list else one_or_many(results), "\n".join(lines), as_json)
+    show(results if isinstance(trained, list) else results[0], "\n".join(lines), as_json)
 
 
 @app.command()
@@ -131,11 +125,11 @@ def settings(
     import yaml
 
     from offline_rl._auto.preset import resolve_on_data
-    from offline_rl._settings.resolve import parse_overrides
 
     resolved, _ = resolve_on_data(algorithm, parse_overrides(overrides or []), presets or [], config)
-    fields = type(resolved).model_fields
     values = resolved.model_dump(mode="json")
-    meanings = {key: " ".join((fields[key].description or "").split()) for key in values}
-    text = "".join(f"# {meanings[key]}\n" * bool(meanings[key]) + yaml.safe_dump({key: values[key]}) for key in values)
+    text = ""
+    for key, field in type(resolved).model_fields.items():
+        text += f"# {' '.join(field.description.split())}\n" if field.description else ""
+        text += yaml.safe_dump({key: values[key]})
     show(values, text.rstrip(), as_json)

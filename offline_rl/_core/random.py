@@ -91,7 +91,7 @@ def _xor_shifted(bits: Tensor, shift: int) -> Tensor:
 
 
 class GeneratorRandom(Random):
-    """The same calls on a CPU `torch.Generator`, for exploring, and for runs whose checkpoints hold one."""
+    """The same calls on a CPU `torch.Generator`, for exploring."""
 
     def __init__(self, generator: torch.Generator, device: torch.device | str = "cpu") -> None:
         self.generator = generator
@@ -155,17 +155,13 @@ class Stream:
         self.key = torch.tensor(keys, device=device)
         self.counters: dict[tuple[int, int], Tensor] = {}
         self.normals: dict[tuple[int, tuple[int, ...]], tuple[int, tuple[Tensor, ...]]] = {}
-        self.generator: torch.Generator | None = None
-        """A run that began in checkpoint format 1 goes on with the generator that it saved."""
 
     def key_at(self, update: int | Tensor) -> Tensor:
         return self.key + (_signed(update * _UPDATE_STRIDE) if isinstance(update, int) else update * _UPDATE_STRIDE)
 
     def at(self, update: int | Tensor) -> Random:
-        if self.generator:
-            return GeneratorRandom(self.generator, self.key.device)
         return Random(self.key_at(update), self.counters)
 
     def in_sequence(self, update: int) -> Random:
         """The same numbers as `at`, and faster for one CPU stream that is asked for each update in turn."""
-        return self.at(update) if self.generator else _DrawnAhead(self, update)
+        return _DrawnAhead(self, update)

@@ -14,7 +14,7 @@ from offline_rl._core.errors import OfflineRLError
 from offline_rl._envs.agents import NoisyAgent
 from offline_rl._envs.make import build_environment, description_of, make_environment
 from offline_rl._envs.rollout import MOST_ENVIRONMENTS, Agent, Outcome, Rollout, episode_generator
-from offline_rl._replay.experience_files import saved_steps
+from offline_rl._replay.online_buffer import saved_steps
 from offline_rl._runs.run import Run
 from offline_rl._schema.manifest import Description
 from offline_rl._schema.specs import Spec

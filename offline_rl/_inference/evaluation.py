@@ -25,7 +25,7 @@ from offline_rl._policy.policy import PolicyModule, arrays_of, as_action
 from offline_rl._runs.run import Run
 from offline_rl._schema.manifest import Manifest, Reference
 from offline_rl._store.store import Store, store_path
-from offline_rl._train.device import choose_device, choose_threads, tuned
+from offline_rl._train.device import choose_device, choose_threads, configure_torch
 
 DEFAULT_EPISODES = 10
 
@@ -123,7 +123,7 @@ def score_policy(
     attempts = run.attempts.read()
     attempt = attempts[-1] if attempts else {}
     try:
-        with tuned(choose_device("cpu"), choose_threads(attempt.get("threads", 1))):
+        with configure_torch(choose_device("cpu"), choose_threads(attempt.get("threads", 1))):
             evaluation = evaluator.run(policy)
     except NoEnvironment as error:
         where = "there" if other else "without its environment"

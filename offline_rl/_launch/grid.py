@@ -13,7 +13,7 @@ from offline_rl._core.console import note, warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._runs.methods import NamedMethod
 from offline_rl._runs.run import short_name
-from offline_rl._settings.registry import BUILT_IN, Entry, find_algorithm
+from offline_rl._settings.registry import BUILT_IN, RegisteredAlgorithm, find_algorithm
 from offline_rl._settings.resolve import resolve
 from offline_rl._settings.schema import OPERATIONAL, Settings, as_text
 
@@ -52,9 +52,9 @@ def expand(
     return list(specs.values())
 
 
-def find_algorithms(algorithms: Iterable[str | type]) -> list[Entry]:
+def find_algorithms(algorithms: Iterable[str | type]) -> list[RegisteredAlgorithm]:
     """Each once. Two classes of one name are two algorithms, unless their code is the same."""
-    entries: dict[tuple[str, str | None], Entry] = {}
+    entries: dict[tuple[str, str | None], RegisteredAlgorithm] = {}
     for entry in map(find_algorithm, algorithms):
         first = entries.setdefault((entry.name, entry.code.digest if entry.code else None), entry)
         if first.reference != entry.reference:
@@ -117,7 +117,9 @@ def parse_seeds(text: str) -> list[str]:
     return seeds
 
 
-def applicable(values: Mapping[str, Any], entry: Entry, entries: Sequence[Entry]) -> dict[str, Any]:
+def applicable(
+    values: Mapping[str, Any], entry: RegisteredAlgorithm, entries: Sequence[RegisteredAlgorithm]
+) -> dict[str, Any]:
     """The values for one algorithm of several. A key that none has goes to all, so that it is refused by name."""
     return {
         key: value
@@ -126,20 +128,22 @@ def applicable(values: Mapping[str, Any], entry: Entry, entries: Sequence[Entry]
     }
 
 
-def _has_key(entry: Entry, key: str) -> bool:
+def _has_key(entry: RegisteredAlgorithm, key: str) -> bool:
     return key in entry.settings_class.model_fields or key.partition(".")[0] in entry.sections
 
 
-def warn_of_absent_algorithms(keys: Iterable[str], entries: Sequence[Entry]) -> None:
+def warn_of_absent_algorithms(keys: Iterable[str], entries: Sequence[RegisteredAlgorithm]) -> None:
     for key in keys:
         section = key.partition(".")[0]
         if section in BUILT_IN and not any(_has_key(entry, key) for entry in entries):
             warn(f"{key} has no effect, because the sweep has no {section} runs.")
 
 
-def presets_by_algorithm(presets: Sequence[str], entries: Sequence[Entry]) -> dict[Entry, list[str]]:
+def presets_by_algorithm(
+    presets: Sequence[str], entries: Sequence[RegisteredAlgorithm]
+) -> dict[RegisteredAlgorithm, list[str]]:
     """A preset applies to the algorithms that it has values for. One that serves none is refused."""
-    served: dict[Entry, list[str]] = {entry: [] for entry in entries}
+    served: dict[RegisteredAlgorithm, list[str]] = {entry: [] for entry in entries}
     for preset in presets:
         refusals = {}
         for entry in entries:

@@ -24,7 +24,7 @@ from offline_rl._launch.plan import PlannedRun
 from offline_rl._launch.prepare import prepared, require_importable
 from offline_rl._launch.status import NO_SPACE, JobRecord, is_wanted, last_line
 from offline_rl._runs.run import Run
-from offline_rl._train import compatibility as populations
+from offline_rl._settings import populations
 from offline_rl._train.requirements import require_device
 
 GPU_SHARE_VARIABLE = "OFFLINE_RL_GPU_SHARE"
@@ -37,7 +37,7 @@ def default_parallel() -> int:
 
 def train_here(specs: Sequence[RunSpec], folder: Path, callback: Callable | None = None) -> list[Run]:
     """Train every run in this process, in populations where that is faster."""
-    from offline_rl._train.jobs import train
+    from offline_rl._train.trainer import train
 
     for spec in specs:
         require_device(spec.settings)
@@ -47,7 +47,7 @@ def train_here(specs: Sequence[RunSpec], folder: Path, callback: Callable | None
                 raise OfflineRLError(f"{planned.path} is already {planned.state}. Wait for it, or cancel it first.")
             if not planned.to_start:
                 note(f"{planned.path} is already finished.")
-    train(*runs)
+    train(*runs, callback=callback)
     return [Run.open(planned.path) for planned in plan]
 
 

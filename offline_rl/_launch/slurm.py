@@ -25,8 +25,8 @@ from offline_rl._launch.plan import PlannedRun
 from offline_rl._launch.prepare import prepared, require_importable
 from offline_rl._launch.profile import Profile
 from offline_rl._launch.status import JOBS_FOLDER, JobRecord
+from offline_rl._settings import populations
 from offline_rl._settings.registry import entry_of
-from offline_rl._train import compatibility as populations
 
 # These say how to reach the cluster, unlike the variables that describe a job that we may be running in.
 _CONNECTION_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")

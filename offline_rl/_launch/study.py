@@ -15,7 +15,7 @@ from offline_rl._core.yaml_files import normal_key, read_yaml
 from offline_rl._launch import grid
 from offline_rl._runs.methods import NamedMethod
 from offline_rl._schema.dataset_ids import checked_id
-from offline_rl._settings.registry import SETTINGS, Entry, find_algorithm
+from offline_rl._settings.registry import SETTINGS, RegisteredAlgorithm, find_algorithm
 from offline_rl._settings.resolve import COMMAND_LINE, resolve
 
 FORMAT_VERSION = 1
@@ -37,7 +37,7 @@ class Layer:
 @dataclasses.dataclass(frozen=True)
 class StudyMethod:
     name: str
-    entry: Entry
+    entry: RegisteredAlgorithm
     layer: Layer
     tuned: dict[str, Layer]
 
@@ -97,7 +97,7 @@ def expand(study: Study, overrides: Mapping[str, Any], presets: Sequence[str]) -
     return list(specs.values())
 
 
-def _by_algorithm(layer: Layer, entries: Sequence[Entry]) -> dict[Entry, Layer]:
+def _by_algorithm(layer: Layer, entries: Sequence[RegisteredAlgorithm]) -> dict[RegisteredAlgorithm, Layer]:
     """Each algorithm's part of a layer that is for all methods."""
     return {
         entry: Layer(layer.origin, presets, grid.applicable(layer.settings, entry, entries))

@@ -17,7 +17,7 @@ LOCK_SECONDS = 120
 
 
 def main(paths: list[Path], threads: int) -> int:
-    from offline_rl._train.jobs import train  # The supervisor imports this module too, and needs no torch.
+    from offline_rl._train.trainer import train  # The supervisor imports this module too, and needs no torch.
 
     try:
         train(*map(Run.open, paths), lock_wait=LOCK_SECONDS, most_threads=threads)

@@ -13,10 +13,9 @@ from offline_rl._core.random import Stream
 from offline_rl._envs.make import STEP_LIMIT_IF_NONE, step_limit
 from offline_rl._policy.policy import PolicyModule
 from offline_rl._replay.columns import Columns
-from offline_rl._replay.holdout import held_out_mask, rows_of
+from offline_rl._replay.dataset import fit_scalers, held_out_mask, rows_of
 from offline_rl._replay.returns import extreme_rewards, returns_to_go, value_limits
 from offline_rl._replay.transitions import MOST_VALUES_AHEAD, BatchOptions, Transitions
-from offline_rl._replay.units import Scalers
 from offline_rl._store.store import PROPENSITY, Store
 
 ROWS_AT_ONCE = 1024
@@ -45,7 +44,7 @@ class EvaluationDataset:
         self.columns = Columns.of(store)
         self._used = np.ones(store.manifest.episodes, dtype=bool) if episodes is None else episodes
         self.rows = torch.from_numpy(rows_of(store, self._used))
-        self.scalers = Scalers.fitted(store.manifest, self.columns, self.rows, frames)
+        self.scalers = fit_scalers(store.manifest, self.columns, self.rows, frames)
         self.spaces = self.scalers.spaces
         self.transitions = Transitions(self.columns, self.scalers, BatchOptions(discount))
         starts = torch.from_numpy(store.array("episodes/start")[self._used])

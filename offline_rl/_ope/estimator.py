@@ -21,7 +21,7 @@ from offline_rl._ope.verdict import Evidence, doubts, judge
 from offline_rl._policy.policy import PolicyModule
 from offline_rl._runs.run import Run
 from offline_rl._train.building import saved_policy
-from offline_rl._train.device import choose_device, choose_threads, tuned
+from offline_rl._train.device import choose_device, choose_threads, configure_torch
 from offline_rl._train.requirements import store_of
 
 MOST_ESCAPED = 0.05
@@ -88,7 +88,7 @@ def estimate_policies(
     note(f"Judging {len(policies)} {'policy' if len(policies) == 1 else 'policies'} on {store.manifest.dataset_id}")
     frames = max(policy.observation_scaler.frames for policy, _ in policies)
     device = choose_device("auto")
-    with tuned(device, choose_threads(None)):
+    with configure_torch(device, choose_threads(None)):
         return Estimator(EvaluationDataset(store, discount, frames, device, horizon), seed, steps).estimates(policies)
 
 

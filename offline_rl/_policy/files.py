@@ -1,19 +1,21 @@
-"""A policy's file: its weights, and a card from which a built-in actor can be built again with no other code."""
+"""A policy's file: its weights, and a card from which a built-in actor can be built again with no other code.
 
-import re
-from collections.abc import Callable, Mapping
+A user's policy also stores its actions on some made-up observations. Whatever is loaded must repeat them.
+"""
+
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from offline_rl._core.tensor_files import load_tensors, save_tensors
+from offline_rl._core.random import Stream
+from offline_rl._core.tensor_files import save_tensors
 from offline_rl._policy.policy import PolicyModule
-from offline_rl._policy.scalers import ActionScaler, ObservationScaler, spaces_of
+from offline_rl._policy.scalers import ActionScaler, ObservationScaler, Scalers
 from offline_rl._schema.spaces import SpaceField
 from offline_rl.nets import (
-    MLP,
     Actor,
     Architecture,
     CategoricalActor,
@@ -24,9 +26,10 @@ from offline_rl.nets import (
     SquashedGaussianActor,
 )
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CUSTOM = "custom"
-_KNOWN_PACKAGES = {"offline_rl.nets", "torch.nn.modules"}
+PROBE = "probe_actions"
+PROBE_ROWS = 32
 ACTORS: dict[str, Any] = {
     "deterministic": DeterministicActor,
     "squashed_gaussian": SquashedGaussianActor,
@@ -34,6 +37,8 @@ ACTORS: dict[str, Any] = {
     "categorical": CategoricalActor,
     "greedy": DiscreteCritics,
 }
+_ARCHITECTURE_KEYS = ("width", "layers", "activation", "layer_norm")
+_NOT_OF_THE_STRUCTURE = ("_parameters", "_buffers", "_modules", "training", "exploration_noise")
 
 
 def kind_of(actor: Actor) -> str:
@@ -49,73 +54,81 @@ def card_of(policy: PolicyModule, step: int) -> dict[str, Any]:
         "observations": [field.model_dump() for field in policy.observation_scaler.fields],
         "actions": [field.model_dump() for field in policy.action_scaler.fields],
     }
-    if _is_built_in(actor, policy.spaces):
-        shape = {key: getattr(actor.architecture, key) for key in ("width", "layers", "activation", "layer_norm")}
-        card |= {"actor": kind_of(actor), "members": actor.members} | shape
-    return card
+    if kind_of(actor) == CUSTOM:
+        return card
+    built_in = card | {"actor": kind_of(actor), "members": actor.members}
+    built_in |= {key: getattr(actor.architecture, key) for key in _ARCHITECTURE_KEYS}
+    # A user may have put a module, a hook or another activation inside one of our actors.
+    return built_in if _structure(built_in_actor(built_in, policy.spaces)) == _structure(actor) else card
 
 
-def _is_built_in(actor: Any, spaces: Spaces) -> bool:
-    """A user may also have put a module of their own inside one of our actors."""
-    if kind_of(actor) == CUSTOM or actor.spaces != spaces or actor.architecture.body or actor.architecture.encoder:
-        return False
-    kinds = {type(part).__module__.rpartition(".")[0] for part in actor.modules()}
-    expected = {"body", "encoder"} if spaces.images else {"body"}
-    return type(actor.body) is MLP and set(dict(actor.named_children())) == expected and kinds <= _KNOWN_PACKAGES
+def _structure(actor: nn.Module) -> str:
+    attributes = [
+        (name, type(part), [item for item in vars(part).items() if item[0] not in _NOT_OF_THE_STRUCTURE])
+        for name, part in actor.named_modules()
+    ]
+    return repr([attributes, {name: tensor.shape for name, tensor in weights_of(actor).items()}])
 
 
-def _built_in(kind: str, spaces: Spaces, architecture: Architecture, members: int) -> Actor:
-    return ACTORS[kind](spaces, architecture, *([members] if kind == "greedy" else []))
+def built_in_actor(card: Mapping[str, Any], spaces: Spaces) -> Actor:
+    architecture = Architecture(*(card[key] for key in _ARCHITECTURE_KEYS))
+    members = [card["members"]] if card["actor"] == "greedy" else []
+    with torch.random.fork_rng(devices=[]):
+        return ACTORS[card["actor"]](spaces, architecture, *members)
+
+
+def scalers_of(card: Mapping[str, Any]) -> Scalers:
+    """Without their statistics, which are among the weights."""
+    observations = [SpaceField.model_validate(field) for field in card["observations"]]
+    actions = [SpaceField.model_validate(field) for field in card["actions"]]
+    return Scalers(ObservationScaler(observations, card["frames"]), ActionScaler(actions))
 
 
 def save_policy(path: Path, weights: Mapping[str, Tensor], card: dict[str, Any]) -> None:
     save_tensors(path, weights, card, FORMAT_VERSION)
 
 
-def read_policy(path: Path, custom_actor: Callable[[Spaces], Actor] | None = None) -> tuple[PolicyModule, int]:
-    """The policy, on the CPU, and the update that it was saved at. `custom_actor` is called only if it is needed."""
-    weights, card = load_tensors(path, FORMAT_VERSION)
-    if card["format_version"] == 1:
-        weights = renamed_from_format_1(weights)
-        card |= {"actions": [card["action"]], "activation": "relu", "layer_norm": False, "members": 1}
-    observations = ObservationScaler([SpaceField.model_validate(one) for one in card["observations"]], card["frames"])
-    actions = ActionScaler([SpaceField.model_validate(one) for one in card["actions"]])
-    spaces = spaces_of(observations, actions)
+def policy_with(actor: Actor, scalers: Scalers, weights: Mapping[str, Tensor]) -> PolicyModule:
+    policy = PolicyModule(actor, scalers.observations, scalers.actions)
+    load_weights(policy, {name: tensor for name, tensor in weights.items() if name != PROBE})
+    return policy.requires_grad_(False).eval()
+
+
+@torch.no_grad()
+def probe_actions(policy: PolicyModule) -> Tensor | None:
+    """Its actor's actions on fixed observations, [rows, size]. None if it draws from torch's own generator."""
+    stream = Stream(0, policy.device)
+    scales = torch.linspace(0.25, 4, PROBE_ROWS, device=policy.device)[:, None]
+    observation = scales * stream.at(0).normal(PROBE_ROWS, policy.spaces.observation_size)
+    actions = []
     with torch.random.fork_rng(devices=[]):
-        if card["actor"] != CUSTOM:
-            architecture = Architecture(card["width"], card["layers"], card["activation"], card["layer_norm"])
-            actor = _built_in(card["actor"], spaces, architecture, card["members"])
-        else:
-            assert custom_actor
-            actor = custom_actor(spaces)
-    policy = PolicyModule(actor, observations, actions)
-    load_weights(policy, weights)
-    return policy.requires_grad_(False).eval(), card["step"]
+        for _ in range(2):
+            memory = {name: part.to(policy.device) for name, part in policy.actor.initial_state(PROBE_ROWS).items()}
+            action, _ = policy.actor.step(observation, torch.zeros_like(scales[:, 0]), memory, stream.at(1), False)
+            actions.append(action.reshape(PROBE_ROWS, -1).float().cpu())
+    return actions[0] if torch.equal(*actions) else None
 
 
-def weights_of(module: torch.nn.Module) -> dict[str, Tensor]:
+def share_of_other_actions(policy: PolicyModule, weights: Mapping[str, Tensor], tolerance: float) -> float:
+    """The share of the stored probe's rows in which the policy acts otherwise, by this share of the largest action."""
+    actions = probe_actions(policy) if PROBE in weights else None
+    if actions is None:
+        return float(PROBE in weights)
+    errors = (actions - weights[PROBE]).abs().amax(dim=1)
+    return (errors > tolerance * weights[PROBE].abs().max()).float().mean().item()
+
+
+def weights_of(module: nn.Module) -> dict[str, Tensor]:
     """Every parameter and buffer, each once. Unlike `state_dict`, this holds nothing but tensors."""
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
 @torch.no_grad()
-def load_weights(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> None:
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """In place, since optimisers and CUDA graphs refer to the tensors. Raises ValueError if they do not fit."""
-    own = weights_of(module)
-    for name in own.keys() | weights.keys():
-        if name not in own or name not in weights or own[name].shape != weights[name].shape:
+    live = weights_of(module)
+    for name in live.keys() | weights.keys():
+        if name not in live or name not in weights or live[name].shape != weights[name].shape:
             raise ValueError(f"the weights {name} do not fit the networks")
-    for name, tensor in own.items():
+    for name, tensor in live.items():
         tensor.copy_(weights[name])
-
-
-def renamed_from_format_1(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Format 1 numbered an MLP's tensors itself, and kept a normalisation with the layer before it."""
-    renamed = {}
-    for name, tensor in weights.items():
-        if match := re.fullmatch(r"(.*)mlp\.(weight|bias|gain|offset)(\d+)", name):
-            network, kind, layer = match[1], match[2], int(match[3])
-            name = f"{network}body.layers.{layer + (kind in ('gain', 'offset'))}.{kind}"
-            tensor = tensor.reshape(len(tensor), 1, -1) if kind == "bias" else tensor
-        renamed[name] = tensor
-    return renamed

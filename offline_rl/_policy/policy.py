@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from offline_rl._core.random import Random
 from offline_rl._core.tensor_files import with_prefix
-from offline_rl._policy.scalers import ActionScaler, ObservationScaler, spaces_of
+from offline_rl._policy.scalers import ActionScaler, ObservationScaler, Scalers
 from offline_rl._schema.spaces import SpaceField
 from offline_rl.nets.actors import GOAL, Actor, State
 
@@ -23,8 +23,10 @@ class PolicyModule(nn.Module):
 
     def __init__(self, actor: Actor, observation_scaler: ObservationScaler, action_scaler: ActionScaler) -> None:
         super().__init__()
-        self.actor, self.observation_scaler, self.action_scaler = actor, observation_scaler, action_scaler
-        self.spaces = spaces_of(observation_scaler, action_scaler)
+        self.actor = actor
+        self.observation_scaler = observation_scaler
+        self.action_scaler = action_scaler
+        self.spaces = Scalers(observation_scaler, action_scaler).spaces
 
     @property
     def device(self) -> torch.device:
@@ -33,7 +35,8 @@ class PolicyModule(nn.Module):
     def initial_state(self, count: int) -> State:
         """For `count` episodes that have not begun: the actor's memory, and the frames to stack."""
         state = {f"actor.{name}": tensor.to(self.device) for name, tensor in self.actor.initial_state(count).items()}
-        if (frames := self.observation_scaler.frames) > 1:
+        frames = self.observation_scaler.frames
+        if frames > 1:
             state["started"] = torch.zeros(count, dtype=torch.bool, device=self.device)
             for index, field in enumerate(self.observation_scaler.fields):
                 dtype = getattr(torch, field.dtype)
@@ -70,7 +73,8 @@ class PolicyModule(nn.Module):
         """The flat observation, and the frames to keep. An episode's first frame stands in for those before it."""
         if self.observation_scaler.frames == 1:
             return self.observation_scaler(observation), {}
-        stacks, following = [], {"started": torch.ones_like(state["started"])}
+        stacks = []
+        following = {"started": torch.ones_like(state["started"])}
         for index, newest in enumerate(observation):
             started = state["started"].view(-1, *[1] * newest.dim())
             older = torch.where(started, state[f"frames{index}"], newest[:, None])

@@ -1,19 +1,26 @@
 """Conversions between a dataset's units and the ones that networks train in. They are saved with each policy."""
 
+import copy
+import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from offline_rl._schema.spaces import SpaceField, choices_of, is_discrete
+from offline_rl._schema.manifest import Manifest
+from offline_rl._schema.spaces import SpaceField, choices_of, is_discrete, numeric
 from offline_rl.nets.spaces import Spaces
+
+NO_LIMIT = 1e30
 
 
 def image_layout(shape: tuple[int, ...]) -> tuple[bool, int, int]:
     """Whether channels come last, the height and the width. They lie on the shorter side of the picture's axes."""
-    channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
-    return channels_last, *((shape[-3], shape[-2]) if channels_last else (shape[-2], shape[-1]))
+    if len(shape) > 2 and shape[-1] <= shape[-3]:
+        return True, shape[-3], shape[-2]
+    return False, shape[-2], shape[-1]
 
 
 def as_picture(array: Tensor, field: SpaceField, frames: int) -> Tensor:
@@ -29,19 +36,26 @@ class ObservationScaler(nn.Module):
 
     mean: Tensor
     std: Tensor
+    limit: Tensor
+    """How far from 0 each normalised number may be."""
     brightest: Tensor
 
     def __init__(self, fields: Sequence[SpaceField], frames: int = 1) -> None:
         super().__init__()
-        self.fields, self.frames = tuple(fields), frames
+        self.fields = tuple(fields)
+        self.frames = frames
         self.images = {index: field for index, field in enumerate(fields) if field.kind == "image"}
-        self.size, self.mask = 0, None
-        for field in (field for field in fields if field.kind != "image"):
-            self.mask = slice(self.size, self.size + field.size) if field.is_action_mask else self.mask
-            self.size += field.flat_size
+        self.size = sum(field.flat_size for field in fields if field.kind != "image")
         self.register_buffer("mean", torch.zeros(self.size))
         self.register_buffer("std", torch.ones(self.size))
-        self.register_buffer("brightest", torch.tensor([float(f.high[0] or 1) for f in self.images.values()]))
+        self.register_buffer("limit", torch.full((self.size,), NO_LIMIT))
+        self.register_buffer("brightest", torch.tensor([float(field.high[0] or 1) for field in self.images.values()]))
+
+    def spans(self) -> list[tuple[SpaceField, slice]]:
+        """Each field but the images, with its place in one frame's numbers."""
+        vectors = [field for field in self.fields if field.kind != "image"]
+        stops = itertools.accumulate(field.flat_size for field in vectors)
+        return [(field, slice(stop - field.flat_size, stop)) for field, stop in zip(vectors, stops, strict=True)]
 
     @property
     def image_shapes(self) -> tuple[tuple[int, int, int], ...]:
@@ -50,21 +64,24 @@ class ObservationScaler(nn.Module):
 
     def flatten(self, arrays: Sequence[Tensor]) -> Tensor:
         """One [..., *shape] tensor for each field -> [rows, size], without the images. Categories become one-hot."""
-        parts, dtype = [], self.mean.dtype
+        parts = []
         for array, field in zip(arrays, self.fields, strict=True):
             if field.kind == "image":
                 continue
             flat = array.reshape(-1, field.size)
             if not field.categories:
-                parts.append(flat.to(dtype))
+                parts.append(flat.to(self.mean.dtype))
             for index, values in enumerate(field.categories):
                 choices = torch.arange(values.start, values.stop, device=flat.device)
-                parts.append((flat[:, index, None] == choices).to(dtype))
+                parts.append((flat[:, index, None] == choices).to(self.mean.dtype))
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def normalise(self, flat: Tensor) -> Tensor:
+        return ((flat - self.mean) / self.std).clamp(-self.limit, self.limit)
 
     def forward(self, arrays: Sequence[Tensor]) -> Tensor:
         """One [B, *shape] tensor for each field, or [B, frames, *shape], oldest first -> [B, S]."""
-        parts = [((self.flatten(arrays) - self.mean) / self.std).view(-1, self.frames * self.size)] if self.size else []
+        parts = [self.normalise(self.flatten(arrays)).view(-1, self.frames * self.size)] if self.size else []
         for number, (index, field) in enumerate(self.images.items()):
             pixels = as_picture(arrays[index], field, self.frames).flatten(1)
             parts.append(pixels.to(self.mean.dtype) / self.brightest[number])
@@ -115,7 +132,7 @@ class ActionScaler(nn.Module):
             return combination
         units = []
         if self.continuous_size:
-            width = (self.high - self.low).clamp(min=1e-12)
+            width = (self.high - self.low).clamp(min=torch.finfo(torch.float32).tiny)
             units.append(((2 * self.continuous(arrays) - (self.high + self.low)) / width).clamp(-1, 1))
         for index, choices in zip(indices, self.parts, strict=True):
             units.append(2 * (index[:, None] == torch.arange(len(choices), device=index.device)).to(self.low.dtype) - 1)
@@ -133,27 +150,44 @@ class ActionScaler(nn.Module):
             if self.continuous_size:
                 numbers = ((numbers * (self.high - self.low) + (self.high + self.low)) / 2).clamp(self.low, self.high)
         values = [index + choices.start for index, choices in zip(indices, self.parts, strict=True)]
-        arrays, used = [], 0
+        arrays = []
+        used = 0
         for field in self.fields:
             if choices_of(field):
-                flat, values = torch.stack(values[: field.size], dim=1), values[field.size :]
+                flat = torch.stack(values[: field.size], dim=1)
+                values = values[field.size :]
             else:
-                flat, used = numbers[:, used : used + field.size], used + field.size
+                flat = numbers[:, used : used + field.size]
+                used += field.size
             arrays.append(flat.reshape(-1, *field.shape))
         return arrays
 
 
-def spaces_of(observations: ObservationScaler, actions: ActionScaler) -> Spaces:
-    frames, size, mask = observations.frames, observations.size, observations.mask
-    vectors = [field for field in observations.fields if field.kind != "image"]
-    return Spaces(
-        vector_size=frames * size,
-        action_size=actions.size,
-        discrete=actions.discrete,
-        images=observations.image_shapes,
-        frames=frames,
-        vector_fields=tuple((field.label("observation"), field.flat_size) for field in vectors),
-        image_names=tuple(field.label("observation") for field in observations.images.values()),
-        action_parts=tuple(map(len, actions.parts)),
-        mask_start=(frames - 1) * size + mask.start if mask else None,
-    )
+@dataclasses.dataclass
+class Scalers:
+    observations: ObservationScaler
+    actions: ActionScaler
+
+    @classmethod
+    def unfitted(cls, dataset: Manifest, frames: int) -> "Scalers":
+        return cls(ObservationScaler(numeric(dataset.observations), frames), ActionScaler(dataset.actions))
+
+    def on(self, device: torch.device) -> "Scalers":
+        return Scalers(copy.deepcopy(self.observations).to(device), copy.deepcopy(self.actions).to(device))
+
+    @property
+    def spaces(self) -> Spaces:
+        seen = self.observations
+        newest_frame = (seen.frames - 1) * seen.size
+        mask_starts = [newest_frame + span.start for field, span in seen.spans() if field.is_action_mask]
+        return Spaces(
+            vector_size=seen.frames * seen.size,
+            action_size=self.actions.size,
+            discrete=self.actions.discrete,
+            images=seen.image_shapes,
+            frames=seen.frames,
+            vector_fields=tuple((field.label("observation"), field.flat_size) for field, _ in seen.spans()),
+            image_names=tuple(field.label("observation") for field in seen.images.values()),
+            action_parts=tuple(map(len, self.actions.parts)),
+            mask_start=mask_starts[-1] if mask_starts else None,
+        )

@@ -16,15 +16,17 @@ class _FrameStorage(TensorStorage):
 
     def __init__(self, store: Store) -> None:
         super().__init__(store.steps())
-        self._store, self._row_numbers = store, torch.arange(store.manifest.transitions)
+        self._store = store
+        self._row_numbers = torch.arange(store.manifest.transitions)
 
     def get(self, index: Any) -> Any:
-        rows, data = self._row_numbers[index], super().get(index).copy()
-        for field in (field for field in self._store.manifest.observations if field.kind == "image"):
-            frames = torch.from_numpy(self._store.next_observations(field, rows.numpy().reshape(-1)))
-            data[tuple(column_names("next/observation", [field])[0].split("/"))] = frames.view(
-                *rows.shape, *field.shape
-            )
+        rows = self._row_numbers[index]
+        data = super().get(index).copy()
+        for field in self._store.manifest.observations:
+            if field.kind == "image":
+                frames = torch.from_numpy(self._store.next_observations(field, rows.numpy().reshape(-1)))
+                (name,) = column_names("next/observation", [field])
+                data[tuple(name.split("/"))] = frames.view(*rows.shape, *field.shape)
         return data
 
 
@@ -40,10 +42,8 @@ class _SequenceSampler(RandomSampler):
                 f"{np.diff(bounds).max()} steps. Choose a whole number from 1 to that."
             )
         counts = (np.diff(bounds) - length + 1).clip(min=0)
-        self._totals, self._offsets = (
-            torch.tensor(counts.cumsum()),
-            torch.tensor(bounds[:-1] + counts - counts.cumsum()),
-        )
+        self._totals = torch.tensor(counts.cumsum())
+        self._offsets = torch.tensor(bounds[:-1] + counts - counts.cumsum())
         self._steps = torch.arange(length)
 
     def sample(self, storage: TensorStorage, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:

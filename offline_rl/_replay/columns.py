@@ -8,9 +8,10 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from offline_rl._schema.spaces import numeric
-from offline_rl._store.store import CHAIN_STOPS, STEPS, Store, column_names, following_columns
+from offline_rl._store.store import CHAIN_STOPS, STEPS, Store, column_names, following_columns, reward_column
 
 SMALL_BYTES = 2**29
 
@@ -35,20 +36,24 @@ class Columns:
     @classmethod
     def of(cls, store: Store) -> "Columns":
         fields = numeric(store.manifest.observations)
-        groups = [
-            column_names(f"{STEPS}/observation", fields),
-            following_columns(fields),
-            column_names(f"{STEPS}/action", store.manifest.actions),
-            [f"{STEPS}/next/reward", f"{STEPS}/next/terminated"],
-        ]
-        # Mapped read-only: a copy-on-write map, which TensorDict makes, counts against the memory limit.
-        maps = [list(map(store.array, names)) for names in groups]
-        with warnings.catch_warnings(action="ignore"):  # Torch warns that they cannot be written.
-            before, after, actions, (reward, terminated) = ([torch.from_numpy(a) for a in group] for group in maps)
-        bounds = torch.from_numpy(np.append(0, store.array(CHAIN_STOPS)))
-        once = [field.kind == "image" for field in fields]
-        every_map = [array for group in maps for array in group]
-        return cls(before, after, once, actions, reward.view(-1), terminated.view(-1), bounds, maps=every_map)
+        maps = []
+
+        def mapped(name: str) -> Tensor:
+            # Read-only: a copy-on-write map, which TensorDict makes, counts against the memory limit.
+            maps.append(store.array(name))
+            with warnings.catch_warnings(action="ignore"):  # Torch warns that it cannot be written.
+                return torch.from_numpy(maps[-1])
+
+        return cls(
+            observations=list(map(mapped, column_names(f"{STEPS}/observation", fields))),
+            following=list(map(mapped, following_columns(fields))),
+            stored_once=[field.kind == "image" for field in fields],
+            actions=list(map(mapped, column_names(f"{STEPS}/action", store.manifest.actions))),
+            reward=mapped(reward_column(store.columns)).view(-1),
+            terminated=mapped(f"{STEPS}/next/terminated").view(-1),
+            bounds=torch.from_numpy(np.append(0, store.array(CHAIN_STOPS))),
+            maps=maps,
+        )
 
     @property
     def bytes(self) -> int:
@@ -60,11 +65,7 @@ class Columns:
             cast(mmap.mmap, array.base).madvise(mmap.MADV_WILLNEED if self.bytes < SMALL_BYTES else mmap.MADV_RANDOM)
 
     def on(self, device: torch.device) -> "Columns":
-        before, after, actions, (reward, terminated, bounds) = (
-            [tensor.to(device) for tensor in group]
-            for group in (self.observations, self.following, self.actions, [self.reward, self.terminated, self.bounds])
-        )
-        return Columns(before, after, self.stored_once, actions, reward, terminated, bounds)
+        return Columns(**tree_map_only(Tensor, lambda column: column.to(device), vars(self)))
 
     def take(self, column: Tensor, rows: Tensor) -> Tensor:
         """rows [...] -> [..., *shape]."""

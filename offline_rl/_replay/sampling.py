@@ -1,7 +1,7 @@
 """Which rows make up a run's batches: from its dataset, its own experience or both, uniformly or by priority."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -51,21 +51,24 @@ class UniformSampler:
             if priorities:
                 priorities.update(positions, part.numpy())
 
-    def _named(self) -> dict[str, Priorities]:
-        return {f"priorities{n}.{k}": one for n, pool in enumerate(self.pools) for k, one in enumerate(pool.priorities)}
+    def _priorities(self) -> Iterator[tuple[str, Priorities]]:
+        for number, pool in enumerate(self.pools):
+            for critic, priorities in enumerate(pool.priorities):
+                yield f"priorities{number}.{critic}.", priorities
 
     def state(self) -> dict[str, Tensor]:
-        return {f"{name}.{key}": value for name, one in self._named().items() for key, value in one.state().items()}
+        return {prefix + key: value for prefix, tree in self._priorities() for key, value in tree.state().items()}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        for name, priorities in self._named().items():
-            priorities.restore(with_prefix(f"{name}.", tensors))
+        for prefix, priorities in self._priorities():
+            priorities.restore(with_prefix(prefix, tensors))
 
 
 class PrioritisedSampler(UniformSampler):
     def __init__(self, pools: list[Pool], settings: CriticSettings, critics: int) -> None:
         super().__init__(pools)
-        self.factor, self.critics = settings.laber_factor if settings.downsamples else 1, critics
+        self.factor = settings.laber_factor if settings.downsamples else 1
+        self.critics = critics
         usual = EXPONENTS[str(settings.priority)]
         exponent = usual[0] if settings.priority_exponent == "auto" else settings.priority_exponent
         self.first_exponent = usual[1] if settings.importance_exponent == "auto" else settings.importance_exponent
@@ -75,7 +78,9 @@ class PrioritisedSampler(UniformSampler):
     def candidates(self, random: Random, progress: float) -> tuple[Rows, Tensor]:
         """A block of rows for each critic, and their importance weights [K, M]. `progress` goes from 0 to 1."""
         exponent = self.first_exponent + progress * (1 - self.first_exponent)
-        self._drawn, batches, weights = [], [], []
+        self._drawn = []
+        batches = []
+        weights = []
         for critic in range(self.critics):
             for pool in self.pools:
                 uniforms = random.precise_uniform(self.factor * pool.rows).numpy()
@@ -110,14 +115,18 @@ class RememberingSampler(UniformSampler):
                 pool.priorities = [Priorities(pool.capacity, spec.priority_exponent)]
 
     def uniform(self, random: Random, factor: int = 1) -> Rows:
-        self._drawn, self._noted, batches = [], [], []
+        self._drawn = []
+        self._noted = []
+        batches = []
         for pool, notes in zip(self.pools, self._notes, strict=True):
-            data, priorities = pool.transitions, next(iter(pool.priorities), None)
+            data = pool.transitions
+            priorities = pool.priorities[0] if pool.priorities else None
             if priorities:
                 uniforms = random.precise_uniform(pool.rows).numpy()
                 positions, weights = priorities.draw(uniforms, data.count, self.spec.importance_exponent)
             else:
-                positions, weights = random.integers(data.count, pool.rows).numpy(), np.ones(pool.rows)
+                positions = random.integers(data.count, pool.rows).numpy()
+                weights = np.ones(pool.rows)
             self._drawn.append((priorities, positions))
             rows = data.batch(data.rows_at(torch.from_numpy(positions)), random)
             if self.spec.notes:
@@ -131,12 +140,12 @@ class RememberingSampler(UniformSampler):
 
     def keep(self, before: Tensor, after: Tensor) -> None:
         """Store the notes of the last batch that changed. A row may be in it twice, and have changed only once."""
-        changed, values = (before != after).any(dim=-1), after.float()
         sizes = [len(positions) for positions in self._noted]
-        for notes, positions, part, new in zip(
-            self._notes, self._noted, values.split(sizes), changed.split(sizes), strict=True
+        for notes, positions, old, new in zip(
+            self._notes, self._noted, before.split(sizes), after.split(sizes), strict=True
         ):
-            notes[positions[new.numpy()]] = part[new].numpy()
+            changed = (old != new).any(dim=-1)
+            notes[positions[changed.numpy()]] = new[changed].float().numpy()
 
     def admit(self, positions: np.ndarray) -> None:
         super().admit(positions)
@@ -144,10 +153,11 @@ class RememberingSampler(UniformSampler):
 
     def state(self) -> dict[str, Tensor]:
         used = (notes[: pool.transitions.count] for pool, notes in zip(self.pools, self._notes, strict=True))
-        return super().state() | {f"notes{n}": torch.tensor(one) for n, one in enumerate(used) if one.size}
+        return super().state() | {f"notes{n}": torch.tensor(notes) for n, notes in enumerate(used) if notes.size}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         super().restore(tensors)
         for number, notes in enumerate(self._notes):
-            if (saved := tensors.get(f"notes{number}")) is not None:
+            if f"notes{number}" in tensors:
+                saved = tensors[f"notes{number}"]
                 notes[: len(saved)] = saved.numpy()

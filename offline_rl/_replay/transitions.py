@@ -10,17 +10,20 @@ from torch import Tensor
 
 from offline_rl._core.batch import BatchSpec, Goals, Rows
 from offline_rl._core.random import Random
-from offline_rl._replay.augmentation import shifted
+from offline_rl._policy.scalers import Scalers, image_layout
 from offline_rl._replay.columns import Columns
 from offline_rl._replay.returns import extreme_rewards, returns_to_go, value_limits
-from offline_rl._replay.units import Scalers, reward_scale_of
-from offline_rl._schema.manifest import Manifest
-from offline_rl._settings.schema import Settings
+from offline_rl._schema.manifest import Manifest, Spread
+from offline_rl._schema.spaces import SpaceField
+from offline_rl._settings.schema import CriticSettings, Settings
 
 # Up to this many numbers, a column is scaled once instead of in every batch.
 MOST_PREPARED_VALUES = 2**24
 # Small batches are built several at a time, with up to this many observed numbers in all.
 MOST_VALUES_AHEAD = 2**18
+RETURN_FIELDS: tuple[str, ...] = ("return_to_go", "episode_return_to_go")
+Moves = dict[int, Tensor]
+"""For each image field, how far to shift each row down and across, as [2, rows, 1]."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,17 +41,26 @@ class BatchOptions:
 
     @classmethod
     def of(cls, settings: Settings, dataset: Manifest, spec: BatchSpec, online: bool = False) -> "BatchOptions":
-        shift, n_step = (
-            getattr(settings, "reward_shift", 0),
-            spec.chunk if spec.chunk > 1 else getattr(settings, "n_step", 1),
-        )
-        scale = reward_scale_of(settings, dataset)
-        # New experience may earn what the log never did.
-        bounded = getattr(settings, "bounded_targets", False) and not online
+        settings = settings.group(CriticSettings)
+        scale = _automatic_scale(dataset.returns) if settings.reward_scale == "auto" else float(settings.reward_scale)
+        shift = settings.reward_shift - scale * settings.reward_zero
+        n_step = spec.chunk if spec.chunk > 1 else settings.n_step
+        bounded = settings.bounded_targets and not online  # New experience may earn what the log never did.
         return cls(settings.discount, scale, shift, n_step, n_step, settings.random_shift, spec, bounded)
 
     def scaled(self, rewards: Tensor) -> Tensor:
-        return rewards.to(torch.get_default_dtype()) * self.reward_scale + self.reward_shift
+        """Rewards that are stored in float64 are rounded only once they have been shifted."""
+        precise = rewards.to(torch.promote_types(rewards.dtype, torch.get_default_dtype()))
+        return (precise * self.reward_scale + self.reward_shift).to(torch.get_default_dtype())
+
+
+def _automatic_scale(returns: Spread) -> float:
+    """1000 over the range of returns. On expert data that range all but vanishes, so their size stands in for it."""
+    span = returns.max - returns.min
+    size = max(abs(returns.max), abs(returns.min))
+    if not size:
+        return 1.0
+    return 1000 / (span if span >= size / 10 else size)
 
 
 class Transitions:
@@ -58,7 +70,10 @@ class Transitions:
         self, columns: Columns, scalers: Scalers, options: BatchOptions, allowed: Tensor | None = None
     ) -> None:
         """`allowed` None is every row."""
-        self.columns, self.scalers, self.options, self.allowed = columns, scalers, options, allowed
+        self.columns = columns
+        self.scalers = scalers
+        self.options = options
+        self.allowed = allowed
         self._prepared: dict[Any, Any] = {}
 
     def with_options(self, options: BatchOptions) -> "Transitions":
@@ -87,90 +102,105 @@ class Transitions:
 
     def batch(self, rows: Tensor, random: Random | None = None) -> Rows:
         """rows [B], or [members, B] in a population. Without `random`, images are not shifted."""
-        spec, columns, size = self.options.spec, self.columns, rows.shape[-1]
+        spec = self.options.spec
         if spec.goals and not random:
             random = Random(torch.zeros(rows.shape[:-1], dtype=torch.int64, device=rows.device))
-        moves = [self._moves(size, spec.length, random) for _ in range(2)]
+        moves = self._moves(rows.shape[-1], random)
+        next_moves = self._moves(rows.shape[-1], random)
         if spec.sequence:
-            return self._sequences(rows, spec.sequence, moves[0])
-        found: Rows = {}
-        if spec.window:
-            steps, last = rows[..., None] + torch.arange(spec.window, device=rows.device), columns.last_rows(rows)
-            found["mask"], rows = (steps <= last[..., None]).flatten(-2), steps.minimum(last[..., None]).flatten(-2)
-        found |= {"observation": self._observations(rows, False, moves[0]), "action": self._actions(rows)}
+            return self._sequences(rows, spec.sequence, moves)
+        if not spec.window:
+            return self._steps(rows, moves, next_moves, random)
+        steps, mask = self._ahead(rows, spec.window)
+        batch = {"mask": mask.flatten(-2)} | self._steps(steps.flatten(-2), moves, next_moves, random)
+        return {name: values.unflatten(rows.dim() - 1, steps.shape[-2:]) for name, values in batch.items()}
+
+    def _ahead(self, rows: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """Each row and those after it, with its chain's last one repeated; and which of them are no repeats."""
+        steps = rows[..., None] + torch.arange(length, device=rows.device)
+        last = self.columns.last_rows(rows)[..., None]
+        return steps.minimum(last), steps <= last
+
+    def _steps(self, rows: Tensor, moves: Moves, next_moves: Moves, random: Random | None) -> Rows:
+        spec = self.options.spec
+        batch = {"observation": self._observations(rows, moves)}
         if spec.chunk > 1:
-            ahead, last = rows[..., None] + torch.arange(spec.chunk, device=rows.device), columns.last_rows(rows)
-            found["action"] = self._actions(ahead.minimum(last[..., None])).flatten(rows.dim())
-            found["chunk_mask"] = ahead <= last[..., None]
+            steps, batch["chunk_mask"] = self._ahead(rows, spec.chunk)
+            batch["action"] = self._actions(steps).flatten(rows.dim())
+        else:
+            batch["action"] = self._actions(rows)
         if spec.notes:
-            found["row"] = rows
+            batch["row"] = rows
         if "reward" in spec.fields:
-            found["reward"] = self.options.scaled(columns.take(columns.reward, rows))[..., None]
+            batch["reward"] = self._rewards(rows)[..., None]
         if {"next", "done", "next_action"} & set(spec.fields):
-            found |= self._outcomes(rows, moves[1])
-        for name in ("return_to_go", "episode_return_to_go"):
+            batch |= self._outcomes(rows, next_moves)
+        for name in RETURN_FIELDS:
             if name in spec.fields:
-                found[name] = columns.take(self._returns(name), rows)[..., None]
+                batch[name] = self.columns.take(self._returns(name), rows)[..., None]
         if "step_count" in spec.fields:
-            found["step_count"] = (rows - columns.first_rows(rows))[..., None]
+            batch["step_count"] = (rows - self.columns.first_rows(rows))[..., None]
         for name, goals in spec.goals.items():
             assert random
             chosen = self._goal_rows(rows, goals, random)
-            found |= {name: self._observations(chosen, False, moves[0]), f"{name}_reached": (chosen == rows)[..., None]}
+            batch[name] = self._observations(chosen, moves)
+            batch[f"{name}_reached"] = (chosen == rows)[..., None]
             if "done" in spec.fields:
-                lies_ahead = (chosen >= rows) & (chosen <= columns.last_rows(rows))
-                found[f"{name}_distance"] = torch.where(lies_ahead, chosen - rows, -1)[..., None]
-        if spec.window:
-            return {name: values.unflatten(rows.dim() - 1, (size, spec.window)) for name, values in found.items()}
-        return found
+                lies_ahead = (chosen >= rows) & (chosen <= self.columns.last_rows(rows))
+                batch[f"{name}_distance"] = torch.where(lies_ahead, chosen - rows, -1)[..., None]
+        return batch
 
-    def _sequences(self, first: Tensor, length: int, moves: dict[int, Tensor]) -> Rows:
+    def _sequences(self, first: Tensor, length: int, moves: Moves) -> Rows:
         """A step gives the observation that it led to. One that begins an episode gives its own observation before."""
-        columns, slots = self.columns, torch.arange(length, device=first.device)
+        columns = self.columns
+        slots = torch.arange(length, device=first.device)
         steps = self.rows_at((self.positions_of(first)[..., None] + slots) % self.count)
         begins = ((steps == columns.first_rows(steps)) | (steps != steps.roll(1, dims=-1) + 1)) & (slots > 0)
-        arrivals = slots + begins.cumsum(dim=-1)
-        which = torch.searchsorted(arrivals, slots.expand_as(steps).contiguous())
-        rows, arrives = steps.gather(-1, which).flatten(-2), (arrivals.gather(-1, which) == slots).flatten(-2)
+        arrival_slots = slots + begins.cumsum(dim=-1)
+        step_of_slot = torch.searchsorted(arrival_slots, slots.expand_as(steps).contiguous())
+        rows = steps.gather(-1, step_of_slot).flatten(-2)
+        arrives = (arrival_slots.gather(-1, step_of_slot) == slots).flatten(-2)
 
-        before, after = (self._observations(rows, following, moves) for following in (False, True))
+        after = self._observations(rows, moves, following=True)
         action = self._actions(rows)
+        batch = {
+            "observation": torch.where(arrives[..., None], after, self._observations(rows, moves)),
+            "action": action * (arrives[..., None] if action.is_floating_point() else arrives),
+        }
         scalars = {
-            "reward": self.options.scaled(columns.take(columns.reward, rows)) * arrives,
+            "reward": self._rewards(rows) * arrives,
             "terminated": columns.take(columns.terminated, rows) & arrives,
             "is_first": ~arrives | (slots == 0).expand_as(steps).flatten(-2),
             "is_last": (rows == columns.last_rows(rows)) & arrives,
         }
-        found = {
-            "observation": torch.where(arrives[..., None], after, before),
-            "action": action * (arrives[..., None] if action.is_floating_point() else arrives),
-        }
-        found |= {name: values[..., None] for name, values in scalars.items()}
-        return {name: values.unflatten(rows.dim() - 1, steps.shape[-2:]) for name, values in found.items()}
+        batch |= {name: values[..., None] for name, values in scalars.items()}
+        return {name: values.unflatten(rows.dim() - 1, steps.shape[-2:]) for name, values in batch.items()}
 
-    def _outcomes(self, rows: Tensor, moves: dict[int, Tensor]) -> Rows:
+    def _outcomes(self, rows: Tensor, moves: Moves) -> Rows:
         """What follows from each row's action, over up to `n_step` steps."""
-        columns, options, last = self.columns, self.options, rows
-        reward, discount = options.scaled(columns.take(columns.reward, rows)), options.discount
+        options = self.options
         if options.longest_n_step > 1:
-            last = (rows + (options.n_step - 1)).minimum(columns.last_rows(rows))
+            last = (rows + (options.n_step - 1)).minimum(self.columns.last_rows(rows))
             ahead = torch.arange(options.longest_n_step, device=rows.device).view(-1, *[1] * rows.dim())
-            rewards = options.scaled(columns.take(columns.reward, (rows + ahead).minimum(last)))
-            reward = (rewards * (rows + ahead <= last) * discount**ahead).sum(dim=0)
-            discount = discount ** (last - rows + 1)
-        terminated = columns.take(columns.terminated, last)
+            rewards = self._rewards((rows + ahead).minimum(last))
+            reward = (rewards * (rows + ahead <= last) * options.discount**ahead).sum(dim=0)
+            discount = options.discount ** (last - rows + 1)
+        else:
+            last = rows
+            reward = self._rewards(rows)
+            discount = options.discount
+        terminated = self.columns.take(self.columns.terminated, last)
         scalars = {"next.reward": reward, "next.terminated": terminated, "next.discount": ~terminated * discount}
-        found = {"next.observation": self._observations(last, True, moves)}
+        batch = {"next.observation": self._observations(last, moves, following=True)}
         if options.bounded_targets:
-            found["next.value_limits"] = self._value_limits().expand(*rows.shape, 2)
-        if {"done", "next_action"} & set(options.spec.fields):
-            done = last == columns.last_rows(last)
-            if "done" in options.spec.fields:
-                scalars |= {"next.done": done, "next.truncated": done & ~terminated}
-                scalars["steps_to_next_obs"] = last - rows + 1
-            if "next_action" in options.spec.fields:
-                found["next.action"], scalars["next.has_action"] = self._actions(last + ~done), ~done
-        return found | {name: values[..., None] for name, values in scalars.items()}
+            batch["next.value_limits"] = self._value_limits().expand(*rows.shape, 2)
+        if "done" in options.spec.fields:
+            done = last == self.columns.last_rows(last)
+            scalars |= {"next.done": done, "next.truncated": done & ~terminated, "steps_to_next_obs": last - rows + 1}
+        if "next_action" in options.spec.fields:
+            scalars["next.has_action"] = last != self.columns.last_rows(last)
+            batch["next.action"] = self._actions(last + scalars["next.has_action"])
+        return batch | {name: values[..., None] for name, values in scalars.items()}
 
     def _value_limits(self) -> Tensor:
         """[1, 2], or [members, 1, 2] where a population's options differ."""
@@ -180,22 +210,26 @@ class Transitions:
         return value_limits(self.options.scaled(rewards), ends, self.options.discount)[..., None, :]
 
     def _goal_rows(self, rows: Tensor, goals: Goals, random: Random) -> Tensor:
-        size, last = rows.shape[-1], self.columns.last_rows(rows)
-        kind, distance = random.uniform(size), random.uniform(size)
+        last = self.columns.last_rows(rows)
+        kind = random.uniform(rows.shape[-1])
+        distance = random.uniform(rows.shape[-1])
         if goals.geometric:
             rate = (torch.zeros_like(distance) + self.options.discount).log().clamp(max=-1e-9)
             ahead = ((-distance).log1p() / rate).long()
         else:
             ahead = (distance * (last - rows)).long()
-        future, anywhere = (rows + 1 + ahead).minimum(last), self.rows_at(random.integers(self.count, size))
+        future = (rows + 1 + ahead).minimum(last)
+        anywhere = self.rows_at(random.integers(self.count, rows.shape[-1]))
         return torch.where(kind < goals.current, rows, torch.where(kind < 1 - goals.random, future, anywhere))
 
     def _returns(self, name: str) -> Tensor:
         """For every row. `episode_return_to_go` is the plain sum of the raw rewards."""
-        columns, options = self.columns, self.options
+        options = self.options
         key = (name, options.discount, options.reward_scale, options.reward_shift) if name == "return_to_go" else name
         if key not in self._prepared:
-            self._prepared[key] = self.returns_of(name, columns.reward, columns.terminated, columns.bounds)
+            self._prepared[key] = self.returns_of(
+                name, self.columns.reward, self.columns.terminated, self.columns.bounds
+            )
         return self._prepared[key]
 
     def returns_of(self, name: str, rewards: Tensor, terminated: Tensor, bounds: Tensor) -> Tensor:
@@ -203,13 +237,16 @@ class Transitions:
             return returns_to_go(self.options.scaled(rewards), terminated, bounds, self.options.discount)
         return returns_to_go(rewards, terminated, bounds, discount=1)
 
+    def _rewards(self, rows: Tensor) -> Tensor:
+        return self.options.scaled(self.columns.take(self.columns.reward, rows))
+
     def _actions(self, rows: Tensor) -> Tensor:
         def read(flat: Tensor) -> Tensor:
             return self.scalers.actions.to_unit([self.columns.take(column, flat) for column in self.columns.actions])
 
         return self._selected("action", read, rows, 1 if self.scalers.actions.discrete else self.scalers.actions.size)
 
-    def _observations(self, rows: Tensor, following: bool, moves: dict[int, Tensor]) -> Tensor:
+    def _observations(self, rows: Tensor, moves: Moves, following: bool = False) -> Tensor:
         scaler = self.scalers.observations
 
         def read(flat: Tensor) -> Tensor:
@@ -229,9 +266,27 @@ class Transitions:
             self._prepared[key] = read(torch.arange(total, device=rows.device))
         return self.columns.take(self._prepared[key], rows)
 
-    def _moves(self, size: int, window: int, random: Random | None) -> dict[int, Tensor]:
-        """For each image, how far to shift each row, as [2, rows, 1]. A window's steps move together."""
-        if not (random and (most := self.options.random_shift)):
-            return {}
-        draws = {index: random.integers(2 * most + 1, 2, size) - most for index in self.scalers.observations.images}
-        return {i: one.movedim(-2, 0).reshape(2, -1, 1).repeat_interleave(window, dim=1) for i, one in draws.items()}
+    def _moves(self, size: int, random: Random | None) -> Moves:
+        """The steps of a window or a sequence move together."""
+        most = self.options.random_shift
+        moves = {}
+        if random and most:
+            for index in self.scalers.observations.images:
+                move = (random.integers(2 * most + 1, 2, size) - most).movedim(-2, 0).reshape(2, -1, 1)
+                moves[index] = move.repeat_interleave(self.options.spec.length, dim=1)
+        return moves
+
+
+def shifted(images: Tensor, field: SpaceField, moves: Tensor) -> Tensor:
+    """Each row's frames moved together by `moves` [2, B, 1], down and across, with the edges repeated.
+
+    From Kostrikov, Yarats and Fergus 2021.
+    """
+    channels_last, height, width = image_layout(field.shape)
+    planes = images.reshape(len(images), -1, height, width, field.shape[-1] if channels_last else 1)
+    for axis, side, move in ((2, height, moves[0]), (3, width, moves[1])):
+        index = (torch.arange(side, device=images.device) + move).clamp(0, side - 1)
+        shape = [len(images), 1, 1, 1, 1]
+        shape[axis] = side
+        planes = planes.gather(axis, index.view(shape).expand_as(planes))
+    return planes.view(images.shape)

@@ -7,7 +7,8 @@ from typing import Any
 from offline_rl._report.blocks import NOTHING, Block, Heading, Table, Text, number
 from offline_rl._report.methods import Method, RunResult, differing, without
 from offline_rl._report.results import Results
-from offline_rl._runs.run import CODE_NAME, Parent, Run
+from offline_rl._runs.record import Parent
+from offline_rl._runs.run import CODE_NAME, Run
 from offline_rl._settings.schema import OPERATIONAL, as_text
 
 MOST_METHODS_ACROSS = 6

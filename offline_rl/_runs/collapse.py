@@ -7,6 +7,7 @@ from offline_rl._core.console import amount
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._runs.rows import Row
 from offline_rl._runs.run import Run
+from offline_rl._settings.schema import CriticSettings
 
 # Before this many updates, a poor return is a policy that has not learned yet.
 FEWEST_UPDATES = 2000
@@ -30,15 +31,19 @@ def _remedy(run: Run, otherwise: str) -> str:
 
 
 def _of_values(run: Run, rows: Sequence[Row]) -> str | None:
-    dataset, settings, attempts = run.record.dataset, run.settings, run.attempts.read()
+    dataset = run.record.dataset
+    settings = run.settings.group(CriticSettings)
+    attempts = run.attempts.read()
     values = [row["train/q"] for row in rows if isinstance(row.get("train/q"), float)]
     if not (values and attempts and dataset.episodes) or run.is_online or rows[-1]["step"] < FEWEST_UPDATES:
         return None
-    scale, horizon = attempts[-1].get("reward_scale", 1), 1 / max(1 - settings.discount, 1 / dataset.steps)
+    scale = attempts[-1].get("reward_scale", 1)
+    horizon = 1 / max(1 - settings.discount, 1 / dataset.steps)
+    zero = settings.reward_zero * dataset.steps / dataset.episodes
     # A truncated episode bootstraps, so a value may hold more steps than any episode does.
-    largest = max(abs(dataset.returns.min), abs(dataset.returns.max))
+    largest = max(abs(dataset.returns.min - zero), abs(dataset.returns.max - zero))
     largest *= max(horizon * dataset.episodes / dataset.steps, 1)
-    largest += abs(float(getattr(settings, "reward_shift", 0))) / scale * horizon
+    largest += abs(settings.reward_shift) / scale * horizon
     if not 0 < WILD_VALUE_RATIO * largest < abs(values[-1]) / scale:
         return None
     return (
@@ -51,11 +56,16 @@ def _of_returns(run: Run, rows: Sequence[Row]) -> str | None:
     scored = [row for row in rows if math.isfinite(row.get("eval/return", math.nan))]
     if not scored or scored[-1]["step"] < FEWEST_UPDATES:
         return None
-    last, best = scored[-1], max(scored, key=lambda row: row["eval/return"])
-    now, root = last["eval/return"], math.sqrt(run.settings.eval_episodes or 1)
+    last = scored[-1]
+    best = max(scored, key=lambda row: row["eval/return"])
+    now = last["eval/return"]
 
     def far_below(level: float, std: float) -> bool:
-        noise = STANDARD_ERRORS * math.hypot(std, last.get("eval/return_std", 0)) / root
+        noise = (
+            STANDARD_ERRORS
+            * math.hypot(std, last.get("eval/return_std", 0))
+            / math.sqrt(run.settings.eval_episodes or 1)
+        )
         return level - now > max(abs(level) / 2, abs(now) / 2, noise)
 
     remedy = _remedy(run, "lower learning rates" if run.is_online else "a setting that keeps nearer to the data")

@@ -22,26 +22,30 @@ class DataReturn(Record):
     def __str__(self) -> str:
         if self.horizon:
             return f"{amount(self.mean)} over the same first {self.horizon:,} steps"
-        shorter = f", in shorter episodes that were cut off after about {self.cut_off_after or 0:,.0f} steps"
-        return amount(self.mean) + (shorter if self.cut_off_after else "")
+        if self.cut_off_after:
+            steps = f"{self.cut_off_after:,.0f}"
+            return f"{amount(self.mean)}, in shorter episodes that were cut off after about {steps} steps"
+        return amount(self.mean)
 
 
-def measure(store: "Store") -> DataReturn | None:
+def measure(store: "Store", dataset: Manifest) -> DataReturn | None:
+    """`dataset` is the store's manifest as the run has it, with the run's environment."""
     import numpy as np
 
     from offline_rl._envs.make import step_limit
 
-    dataset = store.manifest
     if not dataset.has_rewards:
         return None
-    if not (limit := step_limit(dataset)):
+    limit = step_limit(dataset)
+    if not limit:
         return DataReturn(mean=dataset.returns.mean)
     starts, rows, steps, terminated, returns = (
         np.array(store.array(f"episodes/{name}")) for name in ("start", "length", "steps", "terminated", "return")
     )
-    if len(longer := np.flatnonzero(steps > limit)):
-        rewards = store.array("steps/next/reward")
-        returns[longer] = [rewards[starts[n] : starts[n] + min(limit, rows[n])].sum(dtype=float) for n in longer]
+    if (steps > limit).any():
+        rewards = store.rewards()
+        for episode in np.flatnonzero(steps > limit):
+            returns[episode] = rewards[starts[episode] :][: min(limit, rows[episode])].sum(dtype=float)
         return DataReturn(mean=returns.mean(), horizon=limit)
     # One step short is a last row whose next observation was not logged.
     cut_off = np.mean((steps < limit - 1) & ~terminated) > 0.5
@@ -56,8 +60,9 @@ def recovered(dataset: Manifest) -> DataReturn | None:
     from offline_rl._store.store import Store, store_path
 
     try:
-        if (store := Store.open(store_path(dataset.dataset_id))).manifest.fingerprint == dataset.fingerprint:
-            return measure(Store(store.path, dataset, store.columns))
+        store = Store.open(store_path(dataset.dataset_id))
+        if store.manifest.fingerprint == dataset.fingerprint:
+            return measure(store, dataset)
     except OfflineRLError:
         pass
     too_long = dataset.steps / dataset.episodes > (step_limit(dataset) or dataset.steps)

@@ -15,27 +15,38 @@ def find_runs(paths: Iterable[Path]) -> list[Run]:
     """Each run once, in order of name. A damaged one among others is passed over with a warning."""
     runs: dict[Path, Run] = {}
     for path in paths:
-        if not (folders := list(_below(path, MAX_DEPTH))):
-            fault = f"none is within {MAX_DEPTH} levels of it" if path.is_dir() else "there is no such folder"
-            raise OfflineRLError(f"No runs in {path}: {fault}. Pass a run's folder or a sweep's.")
+        folders = find_run_folders([path])
         for folder in folders:
             try:
                 run = Run.open(folder)
                 _ = run.settings
+                runs.setdefault(folder.resolve(), run)
             except OfflineRLError as error:
                 if len(folders) == 1:
                     raise
                 warn(f"Passing over {folder}: {error}")
-            else:
-                runs.setdefault(folder.resolve(), run)
     return list(runs.values())
 
 
+def find_run_folders(paths: Iterable[Path]) -> list[Path]:
+    """Each folder once, unopened. That includes those that cannot be read, and runs that have lost their record."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        below = list(_below(path, MAX_DEPTH))
+        if not below:
+            fault = f"none is within {MAX_DEPTH} levels of it" if path.is_dir() else "there is no such folder"
+            raise OfflineRLError(f"No runs in {path}: {fault}. Pass a run's folder or a sweep's.")
+        for folder in below:
+            folders.setdefault(folder.resolve(), folder)
+    return list(folders.values())
+
+
 def _below(path: Path, depth: int) -> Iterator[Path]:
-    if path.is_dir() and not os.access(path, os.R_OK | os.X_OK):
-        warn(f"Passing over {path}, which you have no permission to read.")
-    elif is_run(path):
+    if not path.is_dir():
+        return
+    if not os.access(path, os.R_OK | os.X_OK) or is_run(path) or (path / "metrics.jsonl").exists():
         yield path
-    elif depth and path.is_dir():
-        for child in sorted(child for child in path.iterdir() if not child.name.startswith(".") and child.is_dir()):
-            yield from _below(child, depth - 1)
+    elif depth:
+        for child in sorted(path.iterdir()):
+            if not child.name.startswith("."):
+                yield from _below(child, depth - 1)

@@ -21,9 +21,8 @@ class NamedMethod(Record):
 
 
 def read_method(run: Run) -> NamedMethod | None:
-    if not (path := run.path / FILE_NAME).exists():
-        return None
-    return read_record(path, NamedMethod, FORMAT_VERSION, _FIX, limit=2**20)
+    path = run.path / FILE_NAME
+    return read_record(path, NamedMethod, FORMAT_VERSION, _FIX, limit=2**20) if path.exists() else None
 
 
 def write_method(run: Run, method: NamedMethod) -> None:

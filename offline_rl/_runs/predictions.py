@@ -1,6 +1,5 @@
 """What a run's model predicted of one episode, beside what happened."""
 
-from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -11,6 +10,7 @@ from offline_rl._schema.manifest import Record
 from offline_rl._schema.records import read_record
 
 FORMAT_VERSION = 1
+FILE_NAME = "predictions.json"
 MOST_BYTES = 2**26
 Shade = Annotated[int, Field(ge=0, le=255)]
 
@@ -45,14 +45,10 @@ class Predictions(Record):
     frames: dict[str, Frames]
 
 
-def _path(run: Run) -> Path:
-    return run.path / "predictions.json"
-
-
 def write_predictions(run: Run, predictions: Predictions) -> None:
-    write_json(_path(run), predictions.model_dump(mode="json"))
+    write_json(run.path / FILE_NAME, predictions.model_dump(mode="json"))
 
 
 def read_predictions(run: Run) -> Predictions | None:
-    path = _path(run)
+    path = run.path / FILE_NAME
     return read_record(path, Predictions, FORMAT_VERSION, "Delete it.", limit=MOST_BYTES) if path.exists() else None

@@ -28,18 +28,16 @@ class RowFile:
     def read(self) -> list[Row]:
         """Every whole row. A last line that a crash cut short is passed over, and any other damage is refused."""
         content = self._content()
-        # A resume may be rewriting both files just now, so a mismatch is looked at twice.
-        if not self._matches_seal(content) and not self._matches_seal(content := self._content()):
+        if not self._matches_seal(content):
+            content = self._content()  # A resume may have been rewriting both files just then.
+        if not self._matches_seal(content):
             raise OfflineRLError(
                 f"{self.path} was {'edited' if self.path.exists() else 'deleted'} after training wrote it. Restore it "
                 f"from a copy, or delete {self._seal} to accept it as it is."
             )
-        rows = []
         # A power cut can leave zeros where the rows after the last checkpoint were.
-        for number, line in enumerate(content.partition(b"\0")[0].split(b"\n")[:-1], 1):
-            if line.strip():
-                rows.append(self._parsed(line, number))
-        return rows
+        lines = content.partition(b"\0")[0].split(b"\n")[:-1]
+        return [self._parsed(line, number) for number, line in enumerate(lines, 1) if line.strip()]
 
     def _content(self) -> bytes:
         with contextlib.suppress(FileNotFoundError):

@@ -6,6 +6,7 @@ import datetime
 import functools
 import itertools
 import json
+import os
 import re
 import secrets
 import time
@@ -16,56 +17,25 @@ from typing import Any, Literal
 import yaml
 from filelock import Timeout
 
+from offline_rl import __version__
 from offline_rl._core.errors import OfflineRLError, first_line, too_new
 from offline_rl._core.files import file_lock, is_locked, read_json, write_atomically, write_json
-from offline_rl._core.values import validated
-from offline_rl._runs import data_return, pooling, saved_settings
+from offline_rl._runs import data_return, migrations
 from offline_rl._runs.data_return import DataReturn
+from offline_rl._runs.record import FORMAT_VERSION, RunRecord, method_values, read_settings
 from offline_rl._runs.rows import RowFile
 from offline_rl._schema.manifest import Manifest, Record
 from offline_rl._schema.spaces import is_discrete
-from offline_rl._settings.registry import BUILT_IN, SETTINGS, WITHOUT_AUTO, Entry, entry_of, recorded_algorithm
+from offline_rl._settings.registry import SETTINGS, WITHOUT_AUTO, RegisteredAlgorithm, entry_of, recorded_algorithm
 from offline_rl._settings.schema import OPERATIONAL, Settings
-from offline_rl._settings.user_code import Code, record_consent
+from offline_rl._settings.user_code import record_consent
 
-FORMAT_VERSION = 2
 CODE_NAME = "code"
 RECORD_NAME = "run.json"
-_RESTORE = "Restore it from a copy."
 START_NAME = "start.safetensors"
 DIVERGED = "Training diverged"
 """How the reason for that failure begins."""
-
-
-class Parent(Record):
-    """The run that a fine-tuning run began from."""
-
-    id: str
-    step: int
-    settings: dict[str, Any]
-    unused: tuple[str, ...] = ()
-    parent: "Parent | None" = None
-
-
-class RunRecord(Record):
-    """What a run is. Only an extension changes it."""
-
-    format_version: int = FORMAT_VERSION
-    id: str
-    algorithm: str
-    created: str
-    dataset: Manifest
-    parent: Parent | None = None
-    code: Code | None = None
-    """For a user's algorithm, which code it is."""
-    settings: dict[str, Any] | None = None
-    """Those that decide what it learns. Format 1 has them only in its checkpoints."""
-    unused: tuple[str, ...] = ()
-    """The settings that do nothing in this run."""
-    automatic: tuple[str, ...] = ()
-    """The settings that the preset `auto` chose for its dataset."""
-    data_return: DataReturn | None = None
-    extensions: tuple[dict[str, int], ...] = ()
+_RESTORE = "Restore it from a copy."
 
 
 class Status(Record):
@@ -89,78 +59,73 @@ class Run:
     record: RunRecord
 
     @classmethod
-    def create(
-        cls,
-        path: Path,
-        settings: Settings,
-        dataset: Manifest,
-        parent: Parent | None = None,
-        start: bytes = b"",
-        automatic: tuple[str, ...] = (),
-    ) -> "Run":
-        """`start` is the parent's checkpoint."""
+    def create(cls, path: Path, settings: Settings, dataset: Manifest, start: bytes = b"", **facts: Any) -> "Run":
+        """`facts` are further fields of its record. `start` is the checkpoint of the `parent` among them."""
         require_unused(path)
         path.mkdir(parents=True, exist_ok=True)
-        created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        entry, online = entry_of(settings), bool(parent) or settings.from_scratch
+        loaded = entry_of(settings).loaded
         record = RunRecord(
             id=secrets.token_hex(6),
             algorithm=settings.algorithm,
-            created=created,
+            created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             dataset=dataset,
-            parent=parent,
-            code=entry.code,
-            settings=saved_settings.decisive(settings),
-            unused=tuple(sorted(settings.unused(is_discrete(dataset.actions), online))),
-            automatic=automatic,
+            code=loaded.code if loaded else None,
+            settings=settings.decisive(),
+            unused=tuple(sorted(settings.unused(is_discrete(dataset.actions), bool(start) or settings.from_scratch))),
+            release=__version__,
+            defaults=None if loaded else settings.default_values(),
+            has_schedule=bool(loaded) or settings.has_schedule,
+            **facts,
         )
-        if entry.code:
-            record_consent(entry.code)
         run = cls(path, record)
         with run.locked():
             require_unused(path)
             run.save_settings(settings)
-            if parent:
+            if start:
                 write_atomically(path / START_NAME, start)
-            for name, source in entry.sources.items() if entry.code and entry.code.kind == "file" else ():
-                (file := path / CODE_NAME / name).parent.mkdir(parents=True, exist_ok=True)
-                write_atomically(file, source)
-            write_json(path / RECORD_NAME, run.record.model_dump())
+            if loaded:
+                record_consent(loaded.code)
+            if loaded and loaded.usage and loaded.code.kind == "file":
+                for name, source in loaded.usage.sources.items():
+                    (path / CODE_NAME / name).parent.mkdir(parents=True, exist_ok=True)
+                    write_atomically(path / CODE_NAME / name, source)
+            run.save_record()
         return run
 
     @classmethod
     def open(cls, path: Path) -> "Run":
+        if path.is_dir() and not os.access(path, os.R_OK | os.X_OK):
+            raise OfflineRLError(f"You have no permission to read {path}. Ask its owner for it.")
         if not is_run(path):
             fault = f"it has no {RECORD_NAME}" if path.is_dir() else "there is no such folder"
             raise OfflineRLError(f"{path} is not a run: {fault}. Pass the folder that `offline-rl train` printed.")
-        record = read_json(path / RECORD_NAME, _RESTORE)
-        if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
+        values = read_json(path / RECORD_NAME, _RESTORE)
+        version = values.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
             raise too_new(f"The run at {path}", version, FORMAT_VERSION)
         try:
-            return cls(path, RunRecord.model_validate(record))
+            return cls(path, RunRecord.model_validate(migrations.run_record(values, _checkpoints_in(path))))
         except ValueError as error:
             raise OfflineRLError(f"{path / RECORD_NAME} is damaged ({first_line(error)}). {_RESTORE}") from None
 
     @functools.cached_property
     def settings(self) -> Settings:
         """As recorded. Reading them imports neither torch nor a user's code."""
-        trained_with = self.record.settings or saved_settings.in_newest_checkpoint(self.checkpoints())
-        lengths = [extension["from"] for extension in self.extensions]
-        return saved_settings.read_settings(self.path / "config.yaml", trained_with, lengths)
+        return read_settings(self.path / "config.yaml", self.record)
 
     def settings_as(self, kind: type[Settings]) -> Settings:
         """As an algorithm's own class reads them, which fills in any that were added after the run was made."""
-        values = self.settings.model_dump()
-        return validated(kind, values, dict.fromkeys(values, f"in {self.path / 'config.yaml'}"))
+        return migrations.stored_settings(self.settings.model_dump(), kind, f"in {self.path / 'config.yaml'}")
 
-    def algorithm(self) -> Entry:
+    def algorithm(self) -> RegisteredAlgorithm:
         """Imports the code that the run began with. A user's needs this user's consent."""
         return recorded_algorithm(self.record.algorithm, self.record.code, self.path / CODE_NAME)
 
     def default_settings(self) -> dict[str, Any]:
         """Its algorithm's defaults; empty for a user's, whose code is not imported."""
-        name = self.record.algorithm
-        return {} if self.record.code or name not in BUILT_IN else SETTINGS[name].default_values()
+        if self.record.defaults or not self.record.is_built_in:
+            return self.record.defaults or {}
+        return SETTINGS[self.record.algorithm].default_values()
 
     def save_settings(self, settings: Settings) -> None:
         write_atomically(self.path / "config.yaml", yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False))
@@ -168,9 +133,8 @@ class Run:
 
     def change_operation(self, settings: Settings) -> None:
         """Take over the settings that say how the run is carried out. The caller holds its lock."""
-        if changes := {
-            key: getattr(settings, key) for key in OPERATIONAL if getattr(settings, key) != getattr(self.settings, key)
-        }:
+        changes = {key: value for key, value in settings if key in OPERATIONAL and value != getattr(self.settings, key)}
+        if changes:
             self.save_settings(self.settings.model_copy(update=changes))
 
     def save_record(self, **changes: Any) -> None:
@@ -185,17 +149,16 @@ class Run:
     @property
     def has_schedule(self) -> bool:
         """Whether an extension may change what it learns. Nobody can tell for a user's algorithm."""
-        name = self.record.algorithm
-        return bool(self.record.code) or name not in BUILT_IN or self.settings_as(SETTINGS[name]).has_schedule
+        if self.record.defaults or not self.record.is_built_in:
+            return self.record.has_schedule
+        return self.settings_as(SETTINGS[self.record.algorithm]).has_schedule
 
     def extend(self, steps: int) -> None:
         """Make the run longer. The caller holds its lock."""
         settings = self.settings.model_copy(update={"steps": steps})
         extensions = (*self.extensions, {"from": self.settings.steps, "to": steps})
         self.set_status(state="new", reason=None)
-        self.save_record(
-            format_version=FORMAT_VERSION, settings=saved_settings.decisive(settings), extensions=extensions
-        )
+        self.save_record(settings=settings.decisive(), extensions=extensions)
         self.save_settings(settings)
 
     @functools.cached_property
@@ -204,7 +167,7 @@ class Run:
 
     def method_values(self) -> dict[str, Any]:
         """Runs with equal values differ only in their seed and their task, and so may be pooled."""
-        return pooling.method_values(self)
+        return method_values(self.record, self.settings, bool(self.extensions) and self.has_schedule)
 
     @property
     def metrics(self) -> RowFile:
@@ -243,11 +206,12 @@ class Run:
 
     def policy_path(self, which: str | int) -> Path:
         """`last`, `best`, or the update that it was kept at."""
-        return self.path / "policies" / f"{f'step-{which:09}' if isinstance(which, int) else which}.safetensors"
+        name = f"step-{which:09}" if isinstance(which, int) else which
+        return self.path / "policies" / f"{name}.safetensors"
 
     def kept_policies(self) -> list[int]:
-        found = (path.stem.removeprefix("step-") for path in (self.path / "policies").glob("step-*.safetensors"))
-        return sorted(int(number) for number in found if number.isdecimal())
+        numbers = (path.stem.removeprefix("step-") for path in (self.path / "policies").glob("step-*.safetensors"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
 
     def saved_policies(self, which: str) -> list[Path]:
         if which.strip().lower() != "all":
@@ -263,7 +227,8 @@ class Run:
             path = self.policy_path(int(name) if name.isdecimal() else name)
             if path.is_file():
                 return path
-        saved = [*(one for one in ("last", "best") if self.policy_path(one).is_file()), *map(str, self.kept_policies())]
+        saved = [other for other in ("last", "best") if self.policy_path(other).is_file()]
+        saved += map(str, self.kept_policies())
         why = " It was never evaluated in an environment." if name == "best" else ""
         fix = f"Choose from {', '.join(saved)}." if saved else "Run `offline-rl resume` on it."
         raise OfflineRLError(f"{self.path} has no {which} policy.{why} {fix}")
@@ -273,7 +238,7 @@ class Run:
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
-        return sorted((self.path / "checkpoints").glob("step-*.safetensors"), key=lambda p: (len(p.name), p.name))
+        return _checkpoints_in(self.path)
 
     def status(self) -> Status:
         try:
@@ -288,7 +253,8 @@ class Run:
         return is_locked(self.path / ".lock")
 
     def set_status(self, **changes: object) -> None:
-        path, status = self.path / "status.json", self.status().model_dump() | changes | {"updated": time.time()}
+        path = self.path / "status.json"
+        status = self.status().model_dump() | changes | {"updated": time.time()}
         try:
             write_json(path, status)
         except OSError:
@@ -313,6 +279,10 @@ class Run:
             lock.release()
 
 
+def _checkpoints_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("checkpoints/step-*.safetensors"), key=lambda path: (len(path.name), path.name))
+
+
 def is_run(path: Path) -> bool:
     return (path / RECORD_NAME).is_file()
 
@@ -329,9 +299,8 @@ def is_unused(folder: Path) -> bool:
         return not folder.exists()
     names = {entry.name for entry in folder.iterdir()}
     if ".lock" in names and RECORD_NAME not in names:  # A creation that was killed before it wrote the record.
-        names = {
-            name for name in names - {".lock", "config.yaml", START_NAME, CODE_NAME} if not name.endswith(".partial")
-        }
+        names -= {".lock", "config.yaml", START_NAME, CODE_NAME}
+        return all(name.endswith(".partial") for name in names)
     return not names
 
 
@@ -342,13 +311,11 @@ def short_name(dataset_id: str) -> str:
 def new_run_path(settings: Settings, prefix: str = "") -> Path:
     """Claim a new folder under ./runs."""
     stem = f"{prefix}{settings.algorithm}-{short_name(settings.source)}-seed{settings.seed}"
+    if os.path.lexists("runs") and not Path("runs").is_dir():
+        raise OfflineRLError("./runs exists and is not a folder. Move it, or pass --out.")
     for number in itertools.count(1):
-        path = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
+        path = Path("runs", stem if number == 1 else f"{stem}-{number}")
         with contextlib.suppress(FileExistsError):
-            if not path.parent.is_dir():
-                path.parent.mkdir(exist_ok=True)
-            path.mkdir()
-            return path
-        if not path.parent.is_dir():
+            path.mkdir(parents=True)
             break
-    raise OfflineRLError("./runs exists and is not a folder. Move it, or pass --out.")
+    return path

@@ -12,14 +12,14 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from offline_rl._core.console import printable, warn
-from offline_rl._core.errors import first_line
+from offline_rl._core.console import note, printable, warn
+from offline_rl._core.errors import OfflineRLError, first_line
 from offline_rl._core.files import file_lock, read_json, write_json
 from offline_rl._runs.methods import read_method
 from offline_rl._runs.rows import Row
@@ -29,11 +29,13 @@ CONTACT_SECONDS = 3
 START_SECONDS = 60
 FINISH_SECONDS = 5
 PATIENCE_SECONDS = 12
+SYNC_START_SECONDS = 90
+SYNC_UPLOAD_SECONDS = 120
 _QUIET: dict[str, Any] = {"silent": True, "console": "off", "x_disable_stats": True, "x_disable_meta": True}
 
 
 @contextlib.contextmanager
-def mirrored(run: Run) -> Iterator[None]:
+def logging_to_wandb(run: Run) -> Iterator[None]:
     """Keep W&B up to date while the block runs, if the run asks for it."""
     if not run.settings.wandb:
         yield
@@ -96,10 +98,11 @@ def obstacle() -> str | None:
 def overruled_variables(run: Run) -> list[str]:
     """A warning for each of W&B's variables that loses to one of the run's settings."""
     keys = {"WANDB_PROJECT": "wandb_project", "WANDB_ENTITY": "wandb_entity", "WANDB_RUN_GROUP": "wandb_group"}
+    ours = dict(run.settings)
     return [
-        f"{name} is not used, because the run has {key}={ours}. Set {key} instead."
+        f"{name} is not used, because the run has {key}={ours[key]}. Set {key} instead."
         for name, key in keys.items()
-        if (ours := getattr(run.settings, key)) and os.environ.get(name) not in (None, "", ours)
+        if ours[key] and os.environ.get(name) not in (None, "", ours[key])
     ]
 
 
@@ -118,9 +121,10 @@ class Position(NamedTuple):
         return rows[self.rows :] if self.step is None else [row for row in rows if row["step"] > self.step]
 
 
-class Mirror:
+class WandbLogger:
     def __init__(self, run: Run) -> None:
-        self.run, self.folder = run, run.path.absolute() / "wandb"
+        self.run = run
+        self.folder = run.path.absolute() / "wandb"
         self.folder.mkdir(exist_ok=True)
         self._state = self.folder / "mirror.json"
         self.remote: Any = None
@@ -133,19 +137,21 @@ class Mirror:
     def start(self, online: bool, start_seconds: float = START_SECONDS, finish_seconds: float = FINISH_SECONDS) -> None:
         import wandb
 
-        settings, record = self.run.settings, self.run.record
-        named = {"method": method.name} if (method := read_method(self.run)) else {}
+        settings = self.run.settings
+        config = settings.model_dump() | {"dataset_fingerprint": self.run.record.dataset.fingerprint}
+        if method := read_method(self.run):
+            config["method"] = method.name
         self.uploaded = self._uploaded()
         if not online:
             self._drop_offline_folders()
         self.remote = wandb.init(
-            id=record.id,
+            id=self.run.record.id,
             name=self.run.path.resolve().name,
             project=settings.wandb_project,
             entity=settings.wandb_entity,
             group=settings.wandb_group,
             job_type=settings.algorithm,
-            config=settings.model_dump() | {"dataset_fingerprint": record.dataset.fingerprint} | named,
+            config=config,
             dir=self.folder.parent,
             mode="online" if online else "offline",
             resume="allow",
@@ -196,33 +202,71 @@ class Mirror:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def sync(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Send each run's rows that the server lacks. A run that fails has an `error`, and the others go on."""
+    try:
+        if reason := obstacle():
+            raise OfflineRLError(f"Cannot upload to W&B: {reason}. Put that right and run the command again.")
+        results = []
+        for run in runs:
+            result: dict[str, Any] = {"run": str(run.path), "rows": 0, "url": None, "skipped": None, "error": None}
+            try:
+                result |= _upload(run)
+            except Exception as error:
+                result["error"] = first_line(error)
+                end_service()
+                if len(runs) > 1:
+                    note(f"{run.path}: not uploaded ({result['error']})")
+            results.append(result)
+        return results
+    finally:
+        end_service()
+
+
+def _upload(run: Run) -> dict[str, Any]:
+    # Rows past a live run's last checkpoint may yet be rolled back, and its own logger owns the folder.
+    if run.is_training() or not run.metrics.read():
+        return {"skipped": "still training; sync it when it stops" if run.is_training() else "nothing is logged yet"}
+    for text in overruled_variables(run):
+        warn(text)
+    logger = WandbLogger(run)
+    with logger.locked():
+        logger.start(online=True, start_seconds=SYNC_START_SECONDS, finish_seconds=SYNC_UPLOAD_SECONDS)
+        result = {"rows": logger.send_new_rows(), "url": logger.remote.url}
+        logger.finish()
+    return result
+
+
 def _follow(run: Run, tell: Callable[[str], None]) -> None:
-    mirror, mode = Mirror(run), _client_settings().mode
+    logger = WandbLogger(run)
+    mode = _client_settings().mode
     if mode == "disabled":
         return
     for text in overruled_variables(run):
         tell(f"warning: {text}")
-    with mirror.locked():
+    with logger.locked():
         asked_offline = mode in ("offline", "dryrun")
         reason = None if asked_offline else obstacle()
         if not (asked_offline or reason):
             try:
-                mirror.start(online=True)
-                tell(f"W&B: {mirror.remote.url}")
+                logger.start(online=True)
+                tell(f"W&B: {logger.remote.url}")
             except Exception as error:
                 reason = f"it did not start ({first_line(error)})"
                 end_service()
         if asked_offline or reason:
             start = f"warning: W&B is offline because {reason}." if reason else "W&B is offline."
             tell(f"{start} {_how_to_sync(run)}")
-            mirror.start(online=False)
-        seen, ended = -1, False
+            logger.start(online=False)
+        size_sent = -1
+        ended = False
         while not ended:
             ended = bool(select.select([sys.stdin], [], [], 1)[0])
-            if (size := run.metrics.path.stat().st_size) != seen:
-                seen = size
-                mirror.send_new_rows()
-        mirror.finish()
+            size = run.metrics.path.stat().st_size
+            if size != size_sent:
+                size_sent = size
+                logger.send_new_rows()
+        logger.finish()
 
 
 def _main(path: Path) -> None:

@@ -1,35 +1,43 @@
-"""From what a user calls an algorithm to its class. An algorithm's file, and so torch, is imported only on demand."""
+"""From what a user calls an algorithm to its class. Algorithms, and so torch, are imported only on demand."""
 
 import dataclasses
 import functools
+import importlib
 import importlib.metadata
 import inspect
-import pkgutil
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, create_model
 
 from offline_rl._core.errors import OfflineRLError, did_you_mean
 from offline_rl._settings import user_code
-from offline_rl._settings.schema import OfflineSettings, ScratchSettings, Settings
-from offline_rl._settings.user_code import Code
+from offline_rl._settings.schema import OfflineSettings, OnlineSettings, ScratchSettings, Settings
+from offline_rl._settings.user_code import Code, LoadedCode
 
 ENTRY_POINT_GROUP = "offline_rl.algorithms"
+_CLASS_NAMES = "CQL IQL BC TD3BC ReBRAC CalQL SAC DQN SACN EDAC DT FQL GCBC GCIQL Dreamer EfficientZero"
+BUILT_IN = {name.lower(): name for name in _CLASS_NAMES.split()}
+"""The name of each one's class in `offline_rl.algorithms`."""
+WITHOUT_AUTO = frozenset({"sacn", "edac", "dt", "gcbc", "gciql", "dreamer", "efficientzero"})
+"""The preset `auto` has no rules for these, although they can learn from a dataset."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Entry:
+class RegisteredAlgorithm:
     name: str
     algorithm: Any
     """Its class."""
     settings_class: type[Settings]
-    code: Code | None = None
+    loaded: LoadedCode | None = None
     """None for a built-in algorithm."""
-    sources: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
-    """The content of its files, for a run to keep."""
+
+    @property
+    def code(self) -> Code | None:
+        return self.loaded.code if self.loaded else None
 
     @property
     def reference(self) -> str:
@@ -37,34 +45,33 @@ class Entry:
         return self.code.reference if self.code else self.name
 
     @property
-    def sections(self) -> list[str]:
-        """The sections of presets and config files that it reads. A subclass of IQL reads `iql:` and then its own."""
-        parents = (_built_in_name(parent) for parent in self.algorithm.__mro__ if self.code)
-        return list(dict.fromkeys(filter(None, [next(filter(None, parents), None), self.name.lower()])))
+    def family(self) -> str | None:
+        """The built-in algorithm that it is or inherits from, and whose section of each preset it reads."""
+        return next(filter(None, map(_built_in_name, self.algorithm.__mro__)), None)
 
     @property
-    def preset_sections(self) -> list[str]:
-        """A user's class does not get the values of a later built-in one that merely has its name."""
-        inherited = [_built_in_name(parent) for parent in self.algorithm.__mro__]
-        return [name for name in self.sections if name not in LATER_NAMES or name in inherited]
+    def sections(self) -> list[str]:
+        """The sections of config files that it reads. A subclass of IQL reads `iql:` and then its own."""
+        return list(dict.fromkeys(filter(None, [self.family, self.name.lower()])))
 
 
-_loaded: dict[tuple[str, str], Entry] = {}
+_loaded: dict[tuple[str, str], RegisteredAlgorithm] = {}
+"""Users' algorithms, by name and digest."""
 
 
-def find_algorithm(given: "str | type | Entry") -> Entry:
+def find_algorithm(given: str | type | RegisteredAlgorithm) -> RegisteredAlgorithm:
     """By a built-in name, `FILE.py:Class`, `package.module:Class`, an entry point's name, or the class itself."""
-    if isinstance(given, Entry):
+    if isinstance(given, RegisteredAlgorithm):
         return given
     if not isinstance(given, str):
         _require_algorithm(given, repr(given))
         name = _built_in_name(given)
-        return _built_in(name) if name else _register(given.__name__, given, *user_code.of_class(given))
-    if given.lower() in BUILT_IN and not (given.lower() in LATER_NAMES and given.lower() in _entry_points()):
+        return _built_in(name) if name else _register(given.__name__, user_code.of_class(given))
+    if given.lower() in BUILT_IN:
         return _built_in(given.lower())
     if ":" in given or given.endswith(".py"):
-        return _from_reference(None, given)
-    points = _entry_points()
+        return _from_reference(given.rpartition(":")[2].rpartition(".")[2], given)
+    points = {point.name.lower(): point for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
     if given.lower() in points:
         return _from_reference(points[given.lower()].name, points[given.lower()].value)
     names = [*BUILT_IN, *points]
@@ -74,13 +81,9 @@ def find_algorithm(given: "str | type | Entry") -> Entry:
     )
 
 
-def _entry_points() -> dict[str, importlib.metadata.EntryPoint]:
-    return {point.name.lower(): point for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
-
-
-def entry_of(settings: Settings) -> Entry:
+def entry_of(settings: Settings) -> RegisteredAlgorithm:
     """The algorithm that settings were resolved for in this process."""
-    digest = getattr(settings, "code", None)
+    digest = dict(settings).get("code")
     return _loaded[settings.algorithm, digest] if digest else _built_in(settings.algorithm)
 
 
@@ -92,59 +95,67 @@ def known_settings_class(settings: Settings) -> type[Settings] | None:
         return None
 
 
-def recorded_algorithm(name: str, code: Code | None, copy: Path) -> Entry:
+def recorded_algorithm(name: str, code: Code | None, copy: Path) -> RegisteredAlgorithm:
     """The algorithm that a run names. `copy` is the folder in which it keeps the files of a user's."""
     if not code:
         if name not in BUILT_IN:
             raise OfflineRLError(f"{copy.parent} is a run of {name!r}, which this offline-rl lacks. Upgrade it.")
         return _built_in(name)
-    if (name, code.digest) in _loaded:
-        return _loaded[name, code.digest]
-    user_code.require_consent(code, copy.parent)
-    algorithm, sources = user_code.load_recorded(code, copy)
-    return _register(name, algorithm, code, sources)
+    return _still_loaded(name, code) or _register(name, user_code.load_recorded(code, copy))
 
 
 @functools.cache
-def _built_in(name: str) -> Entry:
-    algorithm = pkgutil.resolve_name(BUILT_IN[name])
-    return Entry(name, algorithm, _declared_settings(algorithm))
+def _built_in(name: str) -> RegisteredAlgorithm:
+    algorithm = getattr(importlib.import_module("offline_rl.algorithms"), BUILT_IN[name])
+    return RegisteredAlgorithm(name, algorithm, _declared_settings(algorithm))
 
 
 def _built_in_name(algorithm: type) -> str | None:
-    reference = f"{algorithm.__module__}:{algorithm.__qualname__}"
-    return next((name for name, known in BUILT_IN.items() if known == reference), None)
+    name = algorithm.__name__.lower()
+    return name if name in BUILT_IN and _built_in(name).algorithm is algorithm else None
 
 
-def _from_reference(name: str | None, reference: str) -> Entry:
-    code, sources = user_code.of_reference(reference)
-    name = name or code.class_name.rpartition(".")[2]
-    if (name, code.digest) in _loaded:
-        return _register(name, _loaded[name, code.digest].algorithm, code, sources)
-    _require_algorithm(algorithm := user_code.load(code, sources, Path(code.location).parent), reference)
-    built_in = _built_in_name(algorithm)
-    return _built_in(built_in) if built_in else _register(name, algorithm, code, sources)
+def _from_reference(name: str, reference: str) -> RegisteredAlgorithm:
+    loaded = user_code.of_reference(reference)
+    _require_algorithm(loaded.algorithm, reference)
+    if built_in := _built_in_name(loaded.algorithm):
+        return _built_in(built_in)
+    known = _still_loaded(name, loaded.code)
+    return known if known and known.code == loaded.code else _register(name, loaded)
 
 
-def _register(name: str, algorithm: type, code: Code, sources: Mapping[str, bytes]) -> Entry:
-    if (known := _loaded.get((name, code.digest))) and known.algorithm is algorithm and known.code == code:
+def _still_loaded(name: str, code: Code) -> RegisteredAlgorithm | None:
+    known = _loaded.get((name, code.digest))
+    return known if known and known.loaded and known.loaded.is_unchanged() else None
+
+
+def _register(name: str, loaded: LoadedCode) -> RegisteredAlgorithm:
+    known = _loaded.get((name, loaded.code.digest))
+    if known and known.algorithm is loaded.algorithm and known.code == loaded.code:
         return known
-    declared = _declared_settings(algorithm)
+    declared = _declared_settings(loaded.algorithm)
     if not issubclass(declared, OfflineSettings | ScratchSettings):
         raise OfflineRLError(
             f"{name} does not say which settings it has. Give the class a line such as `settings: MySettings`, where "
             "MySettings is a subclass of OfflineSettings."
         )
-    if unusable := [key for key in declared.model_fields if key != key.lower() or key == "code"]:
-        raise OfflineRLError(f"{name} has a setting {unusable[0]!r}. Give it a lower-case name other than `code`.")
-    field = Field("", description="Hash of the algorithm's source. It cannot be set.")
-    settings_class = create_model(declared.__name__, __base__=declared, code=(str, field))
-    _loaded[name, code.digest] = entry = Entry(name, algorithm, settings_class, code, sources)
+    for key in declared.model_fields:
+        if key != key.lower() or key == "code":
+            raise OfflineRLError(f"{name} has a setting {key!r}. Give it a lower-case name other than `code`.")
+    fields: dict[str, Any] = {"code": (str, Field("", description="Hash of the algorithm's source. It cannot be set."))}
+    # A built-in algorithm makes a constant of a shared setting that it never reads. A subclass of it may read that one.
+    for key in sorted(declared.__class_vars__ & OnlineSettings.model_fields.keys()):
+        field = OnlineSettings.model_fields[key]
+        fields[key] = (Annotated[field.annotation, field], declared.DEFAULTS.get(key, field.default))
+    with warnings.catch_warnings(action="ignore"):  # Pydantic warns that these hide the constants.
+        settings_class = create_model(declared.__name__, __base__=declared, **fields)
+    entry = RegisteredAlgorithm(name, loaded.algorithm, settings_class, loaded)
+    _loaded[name, loaded.code.digest] = entry
     return entry
 
 
 def _require_algorithm(value: Any, reference: str) -> None:
-    if not (isinstance(value, type) and issubclass(value, pkgutil.resolve_name("offline_rl.algorithms:Algorithm"))):
+    if not (isinstance(value, type) and issubclass(value, importlib.import_module("offline_rl.algorithms").Algorithm)):
         raise OfflineRLError(f"{reference} is not a subclass of offline_rl.algorithms.Algorithm. Name one that is.")
 
 
@@ -161,9 +172,6 @@ class _BuiltInSettings(Mapping[str, type[Settings]]):
     def __getitem__(self, name: str) -> type[Settings]:
         return _built_in(name).settings_class
 
-    def __contains__(self, name: object) -> bool:
-        return name in BUILT_IN
-
     def __iter__(self) -> Iterator[str]:
         return iter(BUILT_IN)
 
@@ -172,27 +180,4 @@ class _BuiltInSettings(Mapping[str, type[Settings]]):
 
 
 SETTINGS = _BuiltInSettings()
-
-
-BUILT_IN = {
-    "cql": "offline_rl.algorithms.cql:CQL",
-    "iql": "offline_rl.algorithms.iql:IQL",
-    "bc": "offline_rl.algorithms.bc:BC",
-    "td3bc": "offline_rl.algorithms.td3bc:TD3BC",
-    "rebrac": "offline_rl.algorithms.rebrac:ReBRAC",
-    "calql": "offline_rl.algorithms.calql:CalQL",
-    "sac": "offline_rl.algorithms.sac:SAC",
-    "dqn": "offline_rl.algorithms.dqn:DQN",
-    "sacn": "offline_rl.algorithms.sacn:SACN",
-    "edac": "offline_rl.algorithms.sacn:EDAC",
-    "dt": "offline_rl.algorithms.dt:DT",
-    "fql": "offline_rl.algorithms.fql:FQL",
-    "gcbc": "offline_rl.algorithms.goals:GCBC",
-    "gciql": "offline_rl.algorithms.goals:GCIQL",
-    "dreamer": "offline_rl.algorithms.dreamer.learning:Dreamer",
-    "efficientzero": "offline_rl.algorithms.efficientzero.learning:EfficientZero",
-}
-LATER_NAMES = ("sacn", "edac", "dt", "fql", "gcbc", "gciql", "dreamer", "efficientzero")
-"""An earlier release left these to users, whose own algorithms of such a name keep their meaning."""
-WITHOUT_AUTO = frozenset({"sacn", "edac", "dt", "gcbc", "gciql", "dreamer", "efficientzero"})
-"""The preset `auto` has no rules for these, although they can learn from a dataset."""
+"""The settings class of each built-in algorithm."""

@@ -1,17 +1,16 @@
 """From presets, a config file and `key=value` words to validated settings."""
 
 import functools
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError, did_you_mean
 from offline_rl._core.paths import bundled
 from offline_rl._core.values import validated
 from offline_rl._core.yaml_files import normal_key, read_yaml
-from offline_rl._settings.registry import BUILT_IN, SETTINGS, WITHOUT_AUTO, Entry, find_algorithm
+from offline_rl._settings.registry import BUILT_IN, SETTINGS, WITHOUT_AUTO, RegisteredAlgorithm, find_algorithm
 from offline_rl._settings.schema import Settings
 
 COMMAND_LINE = "on the command line"
@@ -36,59 +35,66 @@ _OTHER_NAMES = {
 }
 
 
+class Layer(NamedTuple):
+    origin: str
+    """Where the values came from, for messages, such as "in config.yaml"."""
+    values: Mapping[str, Any]
+
+
 def resolve(
-    algorithm: str | type | Entry,
+    algorithm: str | type | RegisteredAlgorithm,
     overrides: Mapping[str, Any] | None = None,
     *,
     presets: Sequence[str] = (),
-    config: Path | None = None,
     base: Mapping[str, Any] | None = None,
     given: str = COMMAND_LINE,
 ) -> Settings:
-    """Later layers win: the defaults, `base`, each preset, the config file, then the overrides."""
-    return traced(find_algorithm(algorithm), overrides, presets, config, base, given)[0]
+    """Later layers win: the defaults, `base`, each preset, then the overrides."""
+    entry = find_algorithm(algorithm)
+    layers = [Layer("in the run", base or {}), *preset_layers(entry, presets), Layer(given, overrides or {})]
+    return merge_layers(entry, layers)[0]
 
 
-def traced(
-    entry: Entry,
-    overrides: Mapping[str, Any] | None,
-    presets: Sequence[str] = (),
-    config: Path | None = None,
-    base: Mapping[str, Any] | None = None,
-    given: str = COMMAND_LINE,
-    automatic: Mapping[str, Any] | None = None,
-) -> tuple[Settings, dict[str, str]]:
-    """The settings, and where each value came from. `automatic` is what the preset `auto` chose for the dataset."""
-    layers = [("in the run", dict(base or {}))]
-    for name in presets:
-        if name.lower() == AUTO:
-            if "dataset" not in entry.settings_class.model_fields:
-                raise OfflineRLError(f"The preset auto reads a dataset, and {entry.name} has none. Try --preset quick.")
-            if WITHOUT_AUTO.intersection(entry.preset_sections):
-                raise OfflineRLError(f"The preset auto has no rules for {entry.name}. Try --preset quick.")
-            layers.append((BY_AUTO, dict(automatic or {})))
-        elif layer := preset_values(entry, name):
-            layers.append((f"in {_preset_path(name)}", layer))
+def preset_layers(
+    entry: RegisteredAlgorithm, names: Sequence[str], automatic: Mapping[str, Any] | None = None
+) -> list[Layer]:
+    """`automatic` is what the preset `auto` chose for the dataset."""
+    layers = []
+    for name in names:
+        if name.lower() != AUTO:
+            layers.append(Layer(f"in {_preset_path(name)}", preset_values(entry, name)))
+            if not layers[-1].values:
+                raise OfflineRLError(f"The preset {name.lower()} has no values for {entry.name}. Leave it out.")
+        elif "dataset" not in entry.settings_class.model_fields:
+            raise OfflineRLError(f"The preset auto reads a dataset, and {entry.name} has none. Try --preset quick.")
+        elif entry.family in WITHOUT_AUTO:
+            raise OfflineRLError(f"The preset auto has no rules for {entry.name}. Try --preset quick.")
         else:
-            raise OfflineRLError(f"The preset {name.lower()} has no values for {entry.name}. Leave it out.")
-    if config:
-        layers.append((f"in {config}", read_yaml(config)))
-    layers.append((given, dict(overrides or {})))
+            layers.append(Layer(BY_AUTO, automatic or {}))
+    return layers
 
+
+def merge_layers(entry: RegisteredAlgorithm, layers: Sequence[Layer]) -> tuple[Settings, dict[str, str]]:
+    """The settings, in which later layers win, and the origin of each value that a layer gave."""
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
-    for origin, layer in layers:
-        for key, value in _for_algorithm(entry, layer, origin).items():
-            values[key], origins[key] = value, origin
+    for layer in layers:
+        applicable = _for_algorithm(entry, layer)
+        values |= applicable
+        origins |= dict.fromkeys(applicable, layer.origin)
     _refuse_unknown(entry, values, origins)
     if str(values.get("algorithm", entry.name)).lower() != entry.name.lower():
         raise OfflineRLError(
             f"algorithm={values['algorithm']} ({origins['algorithm']}) contradicts {entry.name}. Remove one of them."
         )
-    if entry.code and values.get("code", entry.code.digest) != entry.code.digest:
-        warn(f"code={values['code']} ({origins['code']}) is another version of {entry.name}. This run uses today's.")
-    identity = {"algorithm": entry.name} | ({"code": entry.code.digest} if entry.code else {})
-    return validated(entry.settings_class, values | identity, origins), origins
+    values["algorithm"] = entry.name
+    if entry.code:
+        if values.get("code", entry.code.digest) != entry.code.digest:
+            warn(
+                f"code={values['code']} ({origins['code']}) is another version of {entry.name}. This run uses today's."
+            )
+        values["code"] = entry.code.digest
+    return validated(entry.settings_class, values, origins), origins
 
 
 def parse_overrides(words: Iterable[str], **flags: object) -> dict[str, Any]:
@@ -104,13 +110,11 @@ def parse_overrides(words: Iterable[str], **flags: object) -> dict[str, Any]:
     return overrides
 
 
-def preset_values(entry: Entry, name: str) -> dict[str, Any]:
+def preset_values(entry: RegisteredAlgorithm, name: str) -> dict[str, Any]:
     """A preset serves several algorithms, each of which takes the keys that it has."""
-    preset, fields = _read_bundled(_preset_path(name)), entry.settings_class.model_fields
-    values = dict(preset)
-    for section in entry.preset_sections:
-        values |= preset.get(section, {})
-    return {key: value for key, value in values.items() if key in fields}
+    preset = _read_bundled(_preset_path(name))
+    values = preset | preset.get(entry.family or "", {})
+    return {key: value for key, value in values.items() if key in entry.settings_class.model_fields}
 
 
 def _preset_path(name: str) -> Path:
@@ -123,36 +127,42 @@ def _preset_path(name: str) -> Path:
     return presets[name.lower()]
 
 
-def _for_algorithm(entry: Entry, layer: Mapping[str, Any], origin: str) -> dict[str, Any]:
+def _for_algorithm(entry: RegisteredAlgorithm, layer: Layer) -> dict[str, Any]:
     """A layer's plain keys, then those under `cql:` or written `cql.key`, which apply to that algorithm alone."""
-    shared: dict[str, Any] = {}
-    own: dict[str, dict[str, Any]] = {section: {} for section in entry.sections}
-    for written, value in layer.items():
-        section, dot, rest = normal_key(written).partition(".")
-        is_setting = not dot and section in entry.settings_class.model_fields
-        if is_setting or (section not in own and section not in BUILT_IN):
-            shared[normal_key(written) if is_setting else written] = value
-            continue
-        entries = {rest: value} if dot else value or {}
-        if not isinstance(entries, dict):
-            raise OfflineRLError(f"{written!r} ({origin}) is a section. Put its settings on indented lines below it.")
-        entries = {normal_key(key): item for key, item in entries.items()}
-        if section in own:
-            own[section] |= entries
+    values: dict[str, Any] = {}
+    sections: dict[str, dict[str, Any]] = {section: {} for section in entry.sections}
+    for written, value in layer.values.items():
+        section, dot, key = normal_key(written).partition(".")
+        if not dot and section in entry.settings_class.model_fields:
+            values[section] = value
+        elif section not in sections and section not in BUILT_IN:
+            values[written] = value  # It is refused later, as it was written.
         else:
-            _refuse_unknown(find_algorithm(section), entries, dict.fromkeys(entries, origin))
-    return functools.reduce(dict.__or__, own.values(), shared)
+            content = {key: value} if dot else value or {}
+            if not isinstance(content, dict):
+                raise OfflineRLError(
+                    f"{written!r} ({layer.origin}) is a section. Put its settings on indented lines below it."
+                )
+            content = {normal_key(name): item for name, item in content.items()}
+            if section in sections:
+                sections[section] |= content
+            else:
+                _refuse_unknown(find_algorithm(section), content, dict.fromkeys(content, layer.origin))
+    for content in sections.values():
+        values |= content
+    return values
 
 
-def _refuse_unknown(entry: Entry, values: Mapping[str, Any], origins: Mapping[str, str]) -> None:
+def _refuse_unknown(entry: RegisteredAlgorithm, values: Mapping[str, Any], origins: Mapping[str, str]) -> None:
     kind = entry.settings_class
-    if not (unknown := [key for key in values if key not in kind.model_fields]):
+    unknown = [key for key in values if key not in kind.model_fields]
+    if not unknown:
         return
     if kind.translated is not Settings.translated:
         known = validated(kind, {key: value for key, value in values.items() if key not in unknown}, origins)
-        given = (pair for key in unknown for pair in _leaves(normal_key(key), values[key]))
-        if advice := list(filter(None, itertools.starmap(known.translated, given))):
-            raise OfflineRLError(f"{entry.name} has other names for its settings. {' '.join(advice)}")
+        advice = [known.translated(*leaf) for key in unknown for leaf in _leaves(normal_key(key), values[key])]
+        if any(advice):
+            raise OfflineRLError(f"{entry.name} has other names for its settings. {' '.join(filter(None, advice))}")
     raise _no_such_setting(entry, unknown[0], origins[unknown[0]])
 
 
@@ -163,14 +173,17 @@ def _leaves(key: str, value: Any) -> list[tuple[str, Any]]:
     return [leaf for name, item in value.items() for leaf in _leaves(f"{key}.{normal_key(name)}", item)]
 
 
-def _no_such_setting(entry: Entry, written: str, origin: str) -> OfflineRLError:
-    key, fields = normal_key(written), entry.settings_class.model_fields
+def _no_such_setting(entry: RegisteredAlgorithm, written: str, origin: str) -> OfflineRLError:
+    key = normal_key(written)
+    fields = entry.settings_class.model_fields
+    owners = [name for name, kind in SETTINGS.items() if key in kind.model_fields]
+    synonyms = [name for name in _OTHER_NAMES.get(key, []) if name in fields]
     if key == "dataset":
         hint = " It learns online: name an environment, as in env=Pendulum-v1."
-    elif owners := [name for name, model in SETTINGS.items() if key in model.model_fields]:
+    elif owners:
         hint = f" It belongs to {', '.join(owners)}."
-    elif ours := [name for name in _OTHER_NAMES.get(key, []) if name in fields]:
-        hint = f" Did you mean {' or '.join(map(repr, ours))}?"
+    elif synonyms:
+        hint = f" Did you mean {' or '.join(map(repr, synonyms))}?"
     else:
         hint = did_you_mean(key, fields)
     return OfflineRLError(

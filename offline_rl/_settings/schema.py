@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
@@ -23,6 +23,21 @@ from offline_rl._schema.dataset_ids import checked_id
 Seed = Annotated[int, Field(ge=0, lt=2**32), Whole]
 Auto = Literal["auto"]
 Layers = Annotated[int, Field(ge=1, le=64), Whole]
+Group = TypeVar("Group", bound="Settings")
+
+# These change how a run is carried out, not what it learns, so a resumed run may change them.
+OPERATIONAL = (
+    "device",
+    "threads",
+    "checkpoint_every",
+    "checkpoint_seconds",
+    "keep_checkpoints",
+    "wandb",
+    "wandb_project",
+    "wandb_entity",
+    "wandb_group",
+    "tensorboard",
+)
 
 
 class Settings(Strict):
@@ -57,7 +72,7 @@ class Settings(Strict):
     max_gradient_norm: Annotated[Positive | None, Nullable] = None
     """Limit on the norm of the whole gradient; `null` is none."""
     normalize_observations: bool = True
-    """Train on (observation - mean) / (std + 0.001), with the dataset's statistics."""
+    """Standardise each observed number with the dataset's statistics, and clip it to 10 standard deviations."""
     frame_stack: Annotated[int, Field(ge=1, le=64), Whole] = 1
     """Observations that the networks see at once: the newest and those before it in its episode."""
     random_shift: Annotated[int, Field(ge=0, le=64), Whole] = 0
@@ -96,35 +111,45 @@ class Settings(Strict):
     @classmethod
     def default_values(cls) -> dict[str, Any]:
         defaults: dict[str, Any] = {}
-        for group in reversed([group for group in cls.__mro__ if issubclass(group, Settings)]):
-            declared = {
-                key: group.model_fields[key] for key in inspect.get_annotations(group) if key in group.model_fields
-            }
-            defaults |= {
-                key: f.get_default(call_default_factory=True) for key, f in declared.items() if not f.is_required()
-            }
+        for group in reversed([parent for parent in cls.__mro__ if issubclass(parent, Settings)]):
+            for key in inspect.get_annotations(group):
+                field = group.model_fields.get(key)
+                if field and not field.is_required():
+                    defaults[key] = field.get_default(call_default_factory=True)
             defaults |= vars(group).get("DEFAULTS", {})
-        return defaults
+        return {key: value for key, value in defaults.items() if key in cls.model_fields}
 
     @model_validator(mode="before")
     @classmethod
     def _with_defaults(cls, values: Any) -> Any:
         return _default_values(cls) | values
 
+    def group(self, kind: type[Group]) -> Group:
+        """These settings as one of the groups below. The group's defaults stand in for any that the algorithm lacks."""
+        if isinstance(self, kind):
+            return self
+        shared = {key: getattr(self, key) for key in kind.model_fields if hasattr(self, key)}
+        return kind.model_construct(**_default_values(kind) | shared)
+
+    def decisive(self) -> dict[str, Any]:
+        """The settings that decide what a run learns."""
+        return self.model_dump(mode="json", exclude=set(OPERATIONAL))
+
     @property
     def source(self) -> str:
         """The ID of the dataset, or of the environment for an algorithm that starts without one."""
-        return getattr(self, "dataset", None) or getattr(self, "env", None) or ""
+        sources = self.group(DatasetOrEnvSettings)
+        return sources.dataset or sources.env or ""
 
     @property
     def from_scratch(self) -> bool:
         """Whether the run starts with no dataset."""
-        return not getattr(self, "dataset", None)
+        return not self.group(DatasetOrEnvSettings).dataset
 
     @property
     def has_schedule(self) -> bool:
         """Whether `steps` shapes the updates. Prioritised replay raises its importance exponent over the run."""
-        return bool(getattr(self, "cosine_schedule", False) or getattr(self, "priority", None))
+        return self.group(ActorSettings).cosine_schedule or bool(self.group(CriticSettings).priority)
 
     def unused(self, discrete: bool, online: bool) -> set[str]:
         """The settings that do nothing in a run of this kind. They do not make it another method."""
@@ -147,6 +172,8 @@ class OfflineSettings(Settings):
     """Share of the episodes kept out of training; `auto` is 0.1 if the dataset names no environment, else 0."""
     best_fraction: Annotated[float, Field(gt=0, le=1)] = 1
     """Train only on the episodes with the highest returns, until they hold this share of the steps."""
+    eval_env: Annotated[Annotated[str, Field(max_length=200)] | None, Nullable] = None
+    """ID of a Gymnasium environment to evaluate in; `null` is the one that the dataset names."""
 
 
 class ActorSettings(Settings):
@@ -179,10 +206,14 @@ class OnlineSettings(Settings):
     """Online, with discrete actions: environment steps over which that probability falls from 1."""
 
     def unused(self, discrete: bool, online: bool) -> set[str]:
-        found = super().unused(discrete, online)
-        found |= set() if online else {"updates_per_env_step", "warmup_env_steps", "replay_size"}
-        found |= set() if online and not self.from_scratch else {"offline_fraction"}
-        return found | (set() if online and discrete else {"epsilon", "epsilon_env_steps"})
+        keys = super().unused(discrete, online)
+        if not online:
+            keys |= {"updates_per_env_step", "warmup_env_steps", "replay_size"}
+        if not online or self.from_scratch:
+            keys |= {"offline_fraction"}
+        if not (online and discrete):
+            keys |= {"epsilon", "epsilon_env_steps"}
+        return keys
 
 
 class CriticSettings(OnlineSettings):
@@ -200,6 +231,8 @@ class CriticSettings(OnlineSettings):
     """Fraction of the way that target networks move to the trained ones, each time."""
     target_update_every: PositiveCount = 1
     """Updates between moves of the target networks."""
+    reward_zero: float = 0
+    """Subtracted from rewards in training, before scaling. The preset `auto` sets it where that changes no task."""
     reward_scale: Annotated[Positive | Auto, AnyCase] = 1
     """Factor on rewards in training; `auto` is 1000 / the range of the dataset's episode returns."""
     reward_shift: float = 0
@@ -222,17 +255,22 @@ class CriticSettings(OnlineSettings):
     @property
     def priority(self) -> str | None:
         """`per` or `ger`, if the sampler keeps a priority for each row."""
-        return kind if (kind := self.sampler.removeprefix("laber_")) in ("per", "ger") else None
+        kind = self.sampler.removeprefix("laber_")
+        return kind if kind in ("per", "ger") else None
 
     @property
     def downsamples(self) -> bool:
         return self.sampler.startswith("laber")
 
     def unused(self, discrete: bool, online: bool) -> set[str]:
-        found = super().unused(discrete, online)
-        found |= {"bounded_targets"} if online else set()
-        found |= set() if self.priority else {"priority_exponent", "importance_exponent"}
-        return found | (set() if self.downsamples else {"laber_factor", "laber_scaling"})
+        keys = super().unused(discrete, online)
+        if online:
+            keys |= {"bounded_targets"}
+        if not self.priority:
+            keys |= {"priority_exponent", "importance_exponent"}
+        if not self.downsamples:
+            keys |= {"laber_factor", "laber_scaling"}
+        return keys
 
 
 class ScratchSettings(OnlineSettings):
@@ -242,6 +280,9 @@ class ScratchSettings(OnlineSettings):
 
     env: Annotated[str, Field(min_length=1, max_length=200)] = "Hopper-v5"
     """ID of the Gymnasium environment to learn in."""
+
+
+_GOES_WITH = {"env": ("action_repeat", "atari_screen"), "dataset": ("validation_fraction", "best_fraction", "eval_env")}
 
 
 class DatasetOrEnvSettings(OfflineSettings, OnlineSettings):
@@ -256,7 +297,11 @@ class DatasetOrEnvSettings(OfflineSettings, OnlineSettings):
     action_repeat: Annotated[int, Field(ge=1, le=1000), Whole] = 1
     """With `env`: simulator steps that each action lasts, with their rewards summed."""
     atari_screen: Annotated[Annotated[int, Field(ge=16, le=210), Whole] | None, Nullable] = None
-    """With `env`: use the usual Atari preprocessing, with grey frames of this side; `null` is none."""
+    """With `env`: use the usual Atari preprocessing, with frames of this side; `null` is none."""
+    atari_colour: bool = False
+    """With `atari_screen`: keep the frames in colour."""
+    atari_clip_rewards: bool = True
+    """With `atari_screen`: clip rewards to [-1, 1] in training."""
 
     @model_validator(mode="before")
     @classmethod
@@ -268,14 +313,19 @@ class DatasetOrEnvSettings(OfflineSettings, OnlineSettings):
     def _with_one_source(self) -> Self:
         if self.dataset and self.env:
             raise ValueError(f"dataset={self.dataset} and env={self.env} are both given. Set one of them to null.")
-        idle = ("action_repeat", "atari_screen") if self.dataset else ("validation_fraction", "best_fraction")
-        for key in (key for key in idle if self.source and getattr(self, key) != _default_values(type(self))[key]):
-            needed, given = ("env", "dataset") if self.dataset else ("dataset", "env")
-            raise ValueError(f"{key} goes with --{needed}, and this run has --{given}. Leave it out.")
+        needed, given = ("env", "dataset") if self.dataset else ("dataset", "env")
+        for key in _GOES_WITH[needed]:
+            if self.source and getattr(self, key) != _default_values(type(self))[key]:
+                raise ValueError(f"{key} goes with --{needed}, and this run has --{given}. Leave it out.")
         return self
 
     def unused(self, discrete: bool, online: bool) -> set[str]:
-        return super().unused(discrete, online) | (set() if online else {"environments"})
+        keys = super().unused(discrete, online)
+        if not online:
+            keys |= {"environments"}
+        if not self.atari_screen:
+            keys |= {"atari_colour", "atari_clip_rewards"}
+        return keys
 
 
 class RecordedSettings(Settings):
@@ -284,23 +334,14 @@ class RecordedSettings(Settings):
     model_config = ConfigDict(extra="allow")
 
 
-# These change how a run is carried out, not what it learns, so a resumed run may change them.
-OPERATIONAL = (
-    "device",
-    "threads",
-    "checkpoint_every",
-    "checkpoint_seconds",
-    "keep_checkpoints",
-    "wandb",
-    "wandb_project",
-    "wandb_entity",
-    "wandb_group",
-    "tensorboard",
-)
+class RecordedSettingsWithoutDiscount(RecordedSettings):
+    discount: ClassVar[float] = 0.99  # type: ignore[misc]
 
 
 def as_text(value: object) -> str:
     """A setting's value as one would type it."""
-    if value is None or isinstance(value, bool):
-        return "null" if value is None else str(value).lower()
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)

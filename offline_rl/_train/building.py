@@ -1,36 +1,40 @@
-"""Making an algorithm for a run, and getting a run's saved policies back."""
+"""Building an algorithm's networks, for a new run or from what a run saved."""
 
 import contextlib
 import dataclasses
+import functools
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from offline_rl._core.errors import OfflineRLError
-from offline_rl._core.tensor_files import DamagedFile, with_prefix
-from offline_rl._policy.files import load_weights, read_policy, weights_of
+from offline_rl._core.files import sha256_of
+from offline_rl._core.tensor_files import DamagedFile, load_tensors, with_prefix
+from offline_rl._policy import files
 from offline_rl._policy.policy import PolicyModule
 from offline_rl._replay.transitions import BatchOptions
+from offline_rl._runs import migrations
 from offline_rl._runs.run import Run
-from offline_rl._settings.registry import Entry, find_algorithm
+from offline_rl._settings.registry import RegisteredAlgorithm, find_algorithm
 from offline_rl._settings.resolve import resolve
 from offline_rl._settings.schema import Settings
-from offline_rl.algorithms import Algorithm
+from offline_rl._settings.user_code import has_consent
+from offline_rl.algorithms.base import Algorithm, form_for
 from offline_rl.nets import Actor, Spaces
 
-_OF_THE_MLP = ("activation", "actor_layer_norm", "critic_layer_norm")
-_OF_ANY_NETWORK = (
-    "hidden_width",
-    "actor_layers",
-    "critic_layers",
-    "critics",
-    "actor_learning_rate",
-    "critic_learning_rate",
-    "cosine_schedule",
-)
+CHECKPOINT_VERSION = 3
+# A built-in actor stands in for a user's only if it repeats every stored action. The user's own class may meet other
+# hardware, whose rounding changes some close choices.
+EXACT_TOLERANCE = 1e-4
+LOOSE_TOLERANCE = 0.02
+MOST_OTHER_ACTIONS = 0.25
+_LIBRARY_FOLDERS = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "/proc", "/sys", "/dev", "/etc")
+_opened: list[set[str]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,63 +51,78 @@ class Seeds:
         return cls(*np.random.SeedSequence(seed).generate_state(4).tolist())
 
 
-def form_for(algorithm: type[Algorithm], discrete: bool) -> type[Algorithm]:
-    """Only a class's own `discrete_form` counts: a parent's would lack the subclass's changes."""
-    return (discrete and vars(algorithm).get("discrete_form")) or algorithm
-
-
-def build_algorithm(algorithm: type[Algorithm], settings: Settings, spaces: Spaces) -> Algorithm:
+def build_algorithm(
+    algorithm: type[Algorithm], settings: Settings, spaces: Spaces, device: torch.device | None = None
+) -> Algorithm:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(Seeds.of(settings.seed).weights)
         built = form_for(algorithm, spaces.discrete)(settings, spaces)
     if not isinstance(getattr(built, "actor", None), Actor):
         raise OfflineRLError(f"{settings.algorithm} has no policy. Set `self.actor` to an offline_rl.nets.Actor.")
+    names = list(files.weights_of(built))
+    # If a move untied shared weights, the optimiser would train one copy and the policy would use the other.
+    if device and list(files.weights_of(built.to(device))) != names:
+        raise OfflineRLError(f"Moving {settings.algorithm} to {device} unties its shared weights. Set device=cpu.")
     return built
 
 
-def moved(algorithm: Algorithm, device: torch.device) -> Algorithm:
-    """If a move untied shared weights, the optimiser would train one copy and the policy would use the other."""
-    names = list(weights_of(algorithm))
-    if list(weights_of(algorithm.to(device))) != names and device.type != "meta":
-        raise OfflineRLError(
-            f"Moving {algorithm.settings.algorithm} to {device} unties its shared weights. Set device=cpu."
-        )
-    return algorithm
-
-
 @contextlib.contextmanager
-def watched(settings: Settings) -> Iterator[tuple[Settings, set[str]]]:
+def settings_read(settings: Settings) -> Iterator[tuple[Settings, set[str]]]:
     """A copy of the settings, and the set that holds, after the block, those that were read from it."""
     read: set[str] = set()
 
-    class Watched(type(settings)):  # type: ignore[misc]
+    class Recording(type(settings)):  # type: ignore[misc]
         def __getattribute__(self, name: str) -> Any:
             read.add(name)
             return super().__getattribute__(name)
 
-    copy = Watched(**dict(settings))
+    copy = Recording(**dict(settings))
     read.clear()
     yield copy, read
     if "__dict__" in read:  # As `model_dump` does.
         read.update(dict(settings))
 
 
-def ignored_settings(algorithm: type[Algorithm], settings: Settings, spaces: Spaces) -> list[str]:
-    """The inherited settings of networks and their optimiser that a user's algorithm makes no use of."""
-    with watched(settings) as (copy, read):
-        build_algorithm(algorithm, copy, spaces).optimiser()
-    if algorithm.body:
-        read -= set(_OF_THE_MLP)
-    return [key for key in (*_OF_THE_MLP, *_OF_ANY_NETWORK) if hasattr(settings, key) and key not in read]
+@contextlib.contextmanager
+def data_files_read() -> Iterator[dict[str, str]]:
+    """After the block, the hash of each file that was read in it and is no source code or library's."""
+    _listen_for_opened_files()
+    hashes: dict[str, str] = {}
+    _opened.append(set())
+    try:
+        yield hashes
+    finally:
+        paths = sorted(map(Path, _opened.pop()))
+    for path in paths:
+        if path.is_file() and path.suffix not in (".py", ".pyc") and not is_in_library(path):
+            hashes[str(path)] = sha256_of(path)
 
 
-def algorithm_of(run: Run, given: type | None = None) -> Entry:
+@functools.cache
+def _listen_for_opened_files() -> None:
+    def listen(event: str, arguments: tuple[Any, ...]) -> None:
+        if _opened and event == "open" and isinstance(arguments[0], str | Path) and arguments[1] == "r":
+            _opened[-1].add(str(arguments[0]))
+
+    sys.addaudithook(listen)
+
+
+def is_in_library(path: Path) -> bool:
+    return "site-packages" in path.parts or any(map(path.absolute().is_relative_to, _LIBRARY_FOLDERS))
+
+
+def algorithm_of(run: Run, given: type | None = None) -> RegisteredAlgorithm:
     """`given` is the class as the caller has it in Python, which must be the one that the run began with."""
     if given is None:
         return run.algorithm()
     entry = find_algorithm(given)
-    digests = [code and code.digest for code in (entry.code, run.record.code)]
-    if digests[0] != digests[1] or (not entry.code and entry.name != run.record.algorithm):
+    if entry.code and run.record.code:
+        # A run of release 0.1.0 recorded no values.
+        recorded = {label: entry.code.values.get(label) for label in run.record.code.values}
+        is_same = entry.code.model_copy(update={"values": recorded}).digest == run.record.code.digest
+    else:
+        is_same = not run.record.code and not entry.code and entry.name == run.record.algorithm
+    if not is_same:
         raise OfflineRLError(
             f"{run.path} was trained with other code than this {given.__name__}. Pass the class as it was then, or "
             "start a new run."
@@ -111,34 +130,58 @@ def algorithm_of(run: Run, given: type | None = None) -> Entry:
     return entry
 
 
-def _acting_settings(run: Run, entry: Entry, changes: Mapping[str, Any]) -> Settings:
-    allowed = entry.settings_class.ACTING
-    if fixed := [key for key in changes if key not in allowed]:
-        fix = f"Only {' and '.join(allowed)} can." if allowed else f"No setting of {entry.name} can."
-        raise OfflineRLError(f"{fixed[0]} cannot change after training. {fix}")
-    return resolve(entry, changes, base=run.settings_as(entry.settings_class).model_dump(), given="for the policy")
-
-
 def saved_policy(
     run: Run, path: Path, algorithm: type | None = None, acting: Mapping[str, Any] | None = None
 ) -> tuple[PolicyModule, int]:
-    """A user's code is imported only if the actor is not one of ours. `acting` changes settings that allow it."""
-    changed = _acting_settings(run, algorithm_of(run, algorithm), acting) if acting else None
+    """The policy, on the CPU, and the update that it was saved at. `acting` changes settings that allow it.
 
-    def custom_actor(spaces: Spaces) -> Any:
-        entry = algorithm_of(run, algorithm)
-        return build_algorithm(entry.algorithm, changed or run.settings_as(entry.settings_class), spaces).actor
+    A user's code is imported only if no built-in actor acts as the saved one did.
+    """
+    entry = algorithm_of(run, algorithm) if algorithm or acting else None
+    weights, card = _read_policy(run, path)
+    scalers = files.scalers_of(card)
+    # A policy from before format 3 has no probe, so only its code can tell whether the actor was changed.
+    code = run.record.code
+    is_doubtful = code and files.PROBE not in weights and code.kind == "file" and has_consent(code)
+    if card["actor"] != files.CUSTOM and not (acting or is_doubtful):
+        policy = files.policy_with(files.built_in_actor(card, scalers.spaces), scalers, weights)
+        if not files.share_of_other_actions(policy, weights, EXACT_TOLERANCE):
+            return policy, card["step"]
 
-    if algorithm:
-        algorithm_of(run, algorithm)
+    entry = entry or run.algorithm()
+    settings = _acting_settings(run, entry, acting or {})
+    policy = files.policy_with(build_algorithm(entry.algorithm, settings, scalers.spaces).actor, scalers, weights)
+    if not acting and files.share_of_other_actions(policy, weights, LOOSE_TOLERANCE) > MOST_OTHER_ACTIONS:
+        raise OfflineRLError(
+            f"The policy in {path} does not act as it did when it was saved. Its actor depends on something that is no "
+            "parameter or buffer. Keep that in a buffer, and train again; `offline_rl.check_algorithm` names it."
+        )
+    return policy, card["step"]
+
+
+def _read_policy(run: Run, path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
-        return read_policy(path, custom_actor)
+        return migrations.policy(*load_tensors(path, files.FORMAT_VERSION))
     except DamagedFile as error:
         if path.stem not in ("last", "best") or not run.checkpoints():
             raise
         raise OfflineRLError(
             f"{path} is damaged ({error.fault}). `offline-rl resume` on the run writes it again from the checkpoint."
         ) from None
+
+
+def _acting_settings(run: Run, entry: RegisteredAlgorithm, changes: Mapping[str, Any]) -> Settings:
+    allowed = entry.settings_class.ACTING
+    for key in changes:
+        if key not in allowed:
+            fix = f"Only {' and '.join(allowed)} can." if allowed else f"No setting of {entry.name} can."
+            raise OfflineRLError(f"{key} cannot change after training. {fix}")
+    settings = run.settings_as(entry.settings_class)
+    return resolve(entry, changes, base=settings.model_dump(), given="for the policy") if changes else settings
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    return migrations.checkpoint(*load_tensors(path, CHECKPOINT_VERSION))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,8 +197,6 @@ class LoadedAlgorithm:
 
 def saved_algorithm(run: Run, algorithm: type | None = None) -> LoadedAlgorithm:
     """The networks of the run's newest checkpoint, on the CPU and in evaluation mode. It needs no store."""
-    from offline_rl._train.checkpoints import read_checkpoint
-
     last_policy, _ = saved_policy(run, run.saved_policy("last"), algorithm)
     if not run.checkpoints():
         raise OfflineRLError(f"{run.path} has no checkpoint, so only its policy can be loaded. Restore checkpoints/.")
@@ -163,7 +204,7 @@ def saved_algorithm(run: Run, algorithm: type | None = None) -> LoadedAlgorithm:
     entry = algorithm_of(run, algorithm)
     settings = run.settings_as(entry.settings_class)
     trained = build_algorithm(entry.algorithm, settings, last_policy.spaces)
-    load_weights(trained, with_prefix("algorithm.", tensors))
+    files.load_weights(trained, with_prefix("algorithm.", tensors))
     trained.requires_grad_(False).eval()
     policy = PolicyModule(trained.actor, last_policy.observation_scaler, last_policy.action_scaler)
     options = BatchOptions.of(settings, run.record.dataset, trained.needs)

@@ -1,5 +1,6 @@
 """Trying an algorithm on made-up data, to find mistakes that break resuming, CUDA graphs or populations."""
 
+import collections
 import contextlib
 import copy
 import pickle
@@ -16,74 +17,121 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from offline_rl._core.errors import first_line
-from offline_rl._core.random import Stream
+from offline_rl._core import random as random_module
+from offline_rl._core.errors import OfflineRLError, explained, first_line
+from offline_rl._core.random import Random, Stream
+from offline_rl._envs.agents import evaluation_mode
 from offline_rl._policy.files import weights_of
-from offline_rl._policy.scalers import ActionScaler, ObservationScaler
+from offline_rl._policy.scalers import ActionScaler, ObservationScaler, Scalers
 from offline_rl._replay.columns import Columns
 from offline_rl._replay.sampling import Pool, RememberingSampler, UniformSampler
 from offline_rl._replay.transitions import BatchOptions, Transitions
-from offline_rl._replay.units import Scalers
 from offline_rl._schema.spaces import SpaceField
-from offline_rl._settings.registry import Entry, find_algorithm
+from offline_rl._settings.registry import RegisteredAlgorithm, find_algorithm
 from offline_rl._settings.resolve import resolve
-from offline_rl._settings.schema import Settings
-from offline_rl._train.building import build_algorithm, form_for
-from offline_rl._train.stacking import places_of_weights, substituted
+from offline_rl._settings.schema import CriticSettings, Settings
+from offline_rl._train.building import build_algorithm, is_in_library
+from offline_rl._train.device import CPU
+from offline_rl._train.population import places_of_weights, substituted
 from offline_rl._train.updater import Updater
-from offline_rl.algorithms import DataSummary
+from offline_rl.algorithms.base import Algorithm, DataSummary, annotated, form_for
+from offline_rl.nets import Actor
 
 # No two sizes are equal, so that a transposed dimension cannot pass.
-OBSERVATIONS, ACTIONS, BATCH_SIZE, EPISODES, EPISODE_STEPS = 5, 3, 11, 4, 30
+OBSERVATIONS = 5
+ACTIONS = 3
+BATCH_SIZE = 11
+EPISODE_STEPS = 30
+ROWS = 4 * EPISODE_STEPS
 UPDATES = 4
-CPU, FAKE_DEVICE = torch.device("cpu"), torch.device("meta")
+FAKE_DEVICE = torch.device("meta")
 
 
-def check(algorithm: str | type, overrides: Mapping[str, Any]) -> list[str]:
+def find_mistakes(algorithm: str | type, overrides: Mapping[str, Any]) -> list[str]:
     entry = find_algorithm(algorithm)
     settings = resolve(entry, {"batch_size": BATCH_SIZE} | dict(overrides), given="in the call")
-    found: list[str] = []
+    if isinstance(settings, CriticSettings):
+        settings = settings.model_copy(update={"sampler": "uniform"})
+    mistakes: list[str] = []
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-        for discrete in (False, True):
-            if ("discrete" if discrete else "continuous") in form_for(entry.algorithm, discrete).actions:
-                found += _mistakes(entry, settings, discrete)
-    return list(dict.fromkeys(found))
+        for kind in ("continuous", "discrete"):
+            try:
+                if kind in form_for(entry.algorithm, kind == "discrete").actions:
+                    mistakes += _mistakes(entry, settings, kind == "discrete")
+            except Exception as raised:
+                error = users_mistake(raised) or raised
+                if not isinstance(error, OfflineRLError):
+                    raise
+                mistakes.append(str(error))
+    return list(dict.fromkeys(mistakes))
+
+
+def users_mistake(error: Exception) -> OfflineRLError | None:
+    """One message for an error that arose within a user's algorithm; None for any other."""
+    frames = traceback.walk_tb(error.__traceback__)
+    owners = [type(frame.f_locals.get("self")) for frame, _ in frames]
+    names = [
+        kind.__name__
+        for kind in owners
+        if issubclass(kind, Algorithm | Actor) and not kind.__module__.startswith("offline_rl.")
+    ]
+    if not names or explained(error):
+        return None
+    fix = "Put that right, and train again. OFFLINE_RL_TRACEBACK=1 shows the whole traceback."
+    if isinstance(error, AttributeError) and hasattr(Random, error.name or ""):
+        fix = "`noise` is whatever `draw_noise` returns. Override that too, and draw from its `random` there."
+    mistake = OfflineRLError(f"{names[0]} failed{_where(error)}: {type(error).__name__}: {first_line(error)}. {fix}")
+    mistake.__cause__ = error
+    return mistake
+
+
+def _made_up_episodes(discrete: bool) -> tuple[Columns, SpaceField]:
+    """With their action's space. Every second one terminates."""
+    random = Stream(0).at(0)
+    if discrete:
+        actions = random.integers(ACTIONS, ROWS)
+        field = SpaceField(kind="discrete", shape=(), low=(0,), high=(ACTIONS - 1,))
+    else:
+        actions = random.uniform(ROWS, ACTIONS, low=-1)
+        field = SpaceField(kind="box", shape=(ACTIONS,), low=(-1,) * ACTIONS, high=(1,) * ACTIONS)
+    columns = Columns(
+        observations=[random.normal(ROWS, OBSERVATIONS)],
+        following=[random.normal(ROWS, OBSERVATIONS)],
+        stored_once=[False],
+        actions=[actions],
+        reward=random.normal(ROWS),
+        terminated=torch.arange(1, ROWS + 1) % (2 * EPISODE_STEPS) == 0,
+        bounds=torch.arange(0, ROWS + 1, EPISODE_STEPS),
+    )
+    return columns, field
 
 
 class Trial:
     """An algorithm with made-up episodes to train on."""
 
-    def __init__(self, entry: Entry, settings: Settings, discrete: bool, device: torch.device = CPU) -> None:
-        generator, rows = torch.Generator().manual_seed(0), EPISODES * EPISODE_STEPS
-        seen, following = torch.randn(2, rows, OBSERVATIONS, generator=generator)
-        taken = torch.rand(rows, ACTIONS, generator=generator) * 2 - 1
-        field = SpaceField(kind="box", shape=(ACTIONS,), low=(-1,) * ACTIONS, high=(1,) * ACTIONS)
-        if discrete:
-            taken, field = taken.argmax(dim=1), SpaceField(kind="discrete", shape=(), low=(0,), high=(ACTIONS - 1,))
-        ends, bounds = torch.arange(1, rows + 1) % (2 * EPISODE_STEPS) == 0, torch.arange(0, rows + 1, EPISODE_STEPS)
-        columns = Columns([seen], [following], [False], [taken], torch.randn(rows, generator=generator), ends, bounds)
+    def __init__(
+        self, entry: RegisteredAlgorithm, settings: Settings, discrete: bool, device: torch.device = CPU
+    ) -> None:
+        columns, action_field = _made_up_episodes(discrete)
         observations = ObservationScaler([SpaceField(kind="box", shape=(OBSERVATIONS,))], settings.frame_stack)
-        scalers = Scalers(observations, ActionScaler([field]))
-
+        scalers = Scalers(observations, ActionScaler([action_field]))
         self.algorithm = build_algorithm(entry.algorithm, settings, scalers.spaces)
         with torch.no_grad():
             self.algorithm.fit_to_data(DataSummary(-1, 1, observations.mean, observations.std))
         # `annotate_batch` reads values, which the fake device lacks.
-        preparing = self.algorithm if device == CPU else copy.deepcopy(self.algorithm)
-        self._preparer = Updater(preparing, Stream(1))
-        self.algorithm.to(device)
+        self._annotator = self.algorithm if device == CPU else copy.deepcopy(self.algorithm)
+        self.updater = Updater(self.algorithm.to(device), Stream(1, device))
         needs = self.algorithm.needs
-        n_step = needs.chunk if needs.chunk > 1 else getattr(settings, "n_step", 1)
+        n_step = needs.chunk if needs.chunk > 1 else settings.group(CriticSettings).n_step
         options = BatchOptions(settings.discount, n_step=n_step, longest_n_step=n_step, spec=needs)
-        self.data, self.device = Transitions(columns, scalers, options), device
-        self.updater = Updater(self.algorithm, Stream(1, device))
+        pools = [Pool(Transitions(columns, scalers, options), settings.batch_size, ROWS)]
+        self._sampler = RememberingSampler(pools, needs) if needs.remembers_rows else UniformSampler(pools)
 
     def batch(self, number: int) -> dict[str, Tensor]:
-        pools, needs = [Pool(self.data, self.algorithm.settings.batch_size, self.data.count)], self.algorithm.needs
-        sampler = RememberingSampler(pools, needs) if needs.remembers_rows else UniformSampler(pools)
         torch.default_generator.manual_seed(number)
-        rows = self._preparer.prepared(sampler.uniform(Stream(2).at(number)), Stream(3).at(number))
-        return {name: values.to(self.device) for name, values in rows.items()}
+        with torch.no_grad(), evaluation_mode(self._annotator):
+            rows = annotated(self._annotator, self._sampler.uniform(Stream(2).at(number)), Stream(3).at(number))
+        return {name: values.to(self.updater.device) for name, values in rows.items()}
 
     def update(self, number: int, mode: contextlib.AbstractContextManager[Any] | None = None) -> None:
         rows = self.batch(number)
@@ -95,42 +143,47 @@ class Trial:
         return {name: tensor.detach().clone() for name, tensor in self.updater.state().items()}
 
 
-def _mistakes(entry: Entry, settings: Settings, discrete: bool) -> Iterator[str]:
-    settings = settings.model_copy(update={"sampler": "uniform"} if hasattr(settings, "sampler") else {})
+def _mistakes(entry: RegisteredAlgorithm, settings: Settings, discrete: bool) -> Iterator[str]:
     generators = _global_generators()
     trial = Trial(entry, settings, discrete)
     start = trial.saved()
     for number in range(1, UPDATES + 1):
         trial.update(number)
-    halfway, attributes, addresses = trial.saved(), _attributes(trial), _addresses(trial)
-    traces: dict[Any, list[list[str]]] = {}
+    halfway = trial.saved()
+    switches = trial.updater.switches()
+    attributes = _attributes(trial)
+    # The tensors are kept, so that a new one cannot get an old one's address.
+    tensors = {name: tensor.detach() for name, tensor in weights_of(trial.algorithm).items()}
+    traces = collections.defaultdict(set)
     for number in range(UPDATES + 1, 2 * UPDATES + 1):
-        trial.update(number, operations := _Operations())
-        traces.setdefault(trial.updater.variant(number, 1), []).append(operations.seen)
+        variant = trial.updater.variant(number, 1)
+        operations = _Operations()
+        trial.update(number, operations)
+        traces[variant].add(tuple(operations.seen))
 
-    found = [
+    unsaved = [
         f"It draws from {name}, which a checkpoint does not hold. Use `noise`, or torch's own functions."
         for name, state in _global_generators().items()
         if state != generators[name]
     ]
-    found += [
+    unsaved += [
         f"`{name}` changes in training but is no parameter or buffer, so a resumed run would lose it. Use "
         "`register_buffer` and change it in place; `self.updates` counts updates, and `self.every(n)` tests the count."
         for name, value in _attributes(trial).items()
         if value != attributes.get(name)
     ]
-    yield from found
-    if not found and not _resumes_alike(Trial(entry, settings, discrete), halfway, trial.saved()):
+    yield from unsaved
+    resumed = Trial(entry, settings, discrete)
+    resumed.updater.restore(halfway, switches)
+    if not unsaved and not _ends_alike(resumed, trial.saved()):
         yield "A resumed run differs from an unbroken one. Keep all that changes in parameters and buffers."
-    for name, address in _addresses(trial).items():
-        if address != addresses.get(name):
+    for name, tensor in weights_of(trial.algorithm).items():
+        if name not in tensors or tensor.data_ptr() != tensors[name].data_ptr():
             yield f"`{name}` is replaced in each update, which a CUDA graph cannot follow. Change it in place."
-    if not found and any(trace != alike[0] for alike in traces.values() for trace in alike):
+    if not unsaved and any(len(different) > 1 for different in traces.values()):
         yield "Its operations differ between updates, which a CUDA graph cannot follow. Use `self.every(n)`."
     yield from _untrained(trial, start)
-    if (fault := _device_fault(Trial(entry, settings, discrete, FAKE_DEVICE))) or (
-        trial.algorithm.batchable and not trial.algorithm.draws_alone and (fault := _vmap_fault(trial))
-    ):
+    if fault := _device_fault(Trial(entry, settings, discrete, FAKE_DEVICE)) or _vmap_fault(trial):
         yield fault
 
 
@@ -158,31 +211,18 @@ def _attributes(trial: Trial) -> dict[str, str]:
     }
 
 
-def _addresses(trial: Trial) -> dict[str, Any]:
-    # The tensors are kept too, so that a new one cannot get an old one's address.
-    return {name: _Identity(tensor) for name, tensor in weights_of(trial.algorithm).items()}
-
-
-class _Identity:
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor.detach()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.tensor.data_ptr() == other.tensor.data_ptr()
-
-
-def _resumes_alike(fresh: Trial, halfway: Mapping[str, Tensor], end: Mapping[str, Tensor]) -> bool:
-    fresh.updater.restore(halfway)
+def _ends_alike(resumed: Trial, end: Mapping[str, Tensor]) -> bool:
     for number in range(UPDATES + 1, 2 * UPDATES + 1):
-        fresh.update(number)
-    return all(torch.equal(tensor, end[name]) for name, tensor in fresh.saved().items())
+        resumed.update(number)
+    return all(torch.equal(tensor, end[name]) for name, tensor in resumed.saved().items())
 
 
 def _untrained(trial: Trial, start: Mapping[str, Tensor]) -> Iterator[str]:
     end = trial.saved()
     for name, part in trial.algorithm.named_children():
         names = [f"algorithm.{name}.{key}" for key, weight in part.named_parameters() if weight.requires_grad]
-        if (names := [key for key in names if key in start]) and all(torch.equal(start[n], end[n]) for n in names):
+        names = [key for key in names if key in start]
+        if names and all(torch.equal(start[key], end[key]) for key in names):
             yield f"`{name}` did not change in {2 * UPDATES} updates. Check that a loss reaches it, and the optimiser."
 
 
@@ -196,21 +236,21 @@ class _Operations(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # On a CPU, our random keys and torch's optimisers use numbers where a GPU has tensors.
         if not _is_ours_or_an_optimisers():
-            self.seen.append(f"{operation}{[one for one in tree_leaves(args) if isinstance(one, int | float)]}")
+            self.seen.append(f"{operation}{[leaf for leaf in tree_leaves(args) if isinstance(leaf, int | float)]}")
         return operation(*args, **kwargs or {})
 
 
 def _is_ours_or_an_optimisers() -> bool:
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
-    return any(name.endswith("offline_rl/_core/random.py") or "/torch/optim/" in name for name in files)
+    return any(name == random_module.__file__ or "/torch/optim/" in name for name in files)
 
 
 class OnOneDevice(TorchDispatchMode):
     """On the fake device, whose tensors have no values, it refuses what a GPU would refuse or wait for."""
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = [one for one in tree_leaves([args, kwargs]) if isinstance(one, Tensor)]
-        if any(one.is_cpu and one.dim() for one in tensors):
+        tensors = [leaf for leaf in tree_leaves([args, kwargs]) if isinstance(leaf, Tensor)]
+        if any(tensor.is_cpu and tensor.dim() for tensor in tensors):
             raise RuntimeError(
                 "it uses a tensor on the CPU; make tensors like the batch's, or register them as buffers"
             )
@@ -222,7 +262,7 @@ class OnOneDevice(TorchDispatchMode):
 
 def _device_fault(trial: Trial) -> str | None:
     if all(group.get("fused") for group in trial.updater.optimiser.param_groups):
-        trial.updater._step_optimiser = lambda: None  # They can be captured, but refuse the fake device.
+        vars(trial.updater.optimiser)["step"] = lambda: None  # They can be captured, but refuse the fake device.
     try:
         for number in range(UPDATES + 1, 2 * UPDATES + 1):
             trial.update(number, OnOneDevice())
@@ -232,7 +272,10 @@ def _device_fault(trial: Trial) -> str | None:
 
 
 def _vmap_fault(trial: Trial) -> str | None:
-    algorithm, rows = trial.algorithm, trial.batch(1)
+    algorithm = trial.algorithm
+    if not algorithm.batchable or algorithm.draws_alone:
+        return None
+    rows = trial.batch(1)
 
     def of_member(weights: dict[str, Tensor]) -> Tensor:
         with substituted(places_of_weights(algorithm), weights):
@@ -241,7 +284,7 @@ def _vmap_fault(trial: Trial) -> str | None:
             )
 
     try:
-        torch.vmap(of_member)({name: torch.stack([one, one]) for name, one in weights_of(algorithm).items()})
+        torch.vmap(of_member)({name: torch.stack([tensor, tensor]) for name, tensor in weights_of(algorithm).items()})
     except Exception as error:
         reason = first_line(error).partition(". ")[0]
         return (
@@ -252,7 +295,5 @@ def _vmap_fault(trial: Trial) -> str | None:
 
 def _where(error: Exception) -> str:
     """The innermost line that is not a library's."""
-    ours = str(Path(__file__).parent)
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [one for one in frames if "site-packages" not in one.filename and not one.filename.startswith(ours)]
-    return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_in_library(Path(frame.filename))]
+    return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""

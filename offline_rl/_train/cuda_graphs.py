@@ -19,17 +19,9 @@ EAGER_CALLS = 2
 TOLERANCE = 0.05
 
 
-def cuda_capture(function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-    """Record the function without running it. Returns what replays it, and the tensors that each replay fills."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # Evaluation goes on in another thread.
-        outputs = function()
-    return graph.replay, outputs
-
-
 @dataclasses.dataclass
 class _Graph:
-    replay: Callable[[], None]
+    graph: torch.cuda.CUDAGraph
     inputs: Any
     outputs: Any
 
@@ -38,53 +30,61 @@ class Graphs:
     """`state` gives every tensor that updates change."""
 
     def __init__(self, device: torch.device, state: Callable[[], dict[str, Tensor]]) -> None:
-        self.device, self.state = device, state
-        self.capture = cuda_capture if device.type == "cuda" else None
+        self.device = device
+        self.state = state
+        self.enabled = device.type != "cpu"
+        # Graphs never run at the same time, and each one's outputs are read at once, so they can share their memory.
+        self._pool = torch.cuda.graph_pool_handle() if self.enabled else None
         self._calls: collections.Counter[Hashable] = collections.Counter()
         self._graphs: dict[Hashable, _Graph] = {}
 
     def run(self, variant: Hashable, seed: int, function: Callable[..., Any], *inputs: Any) -> Any:
         """Call the function, or replay its graph. `seed` is for algorithms that draw from torch's own generator."""
         self._reseed(seed)
-        if graph := self._graphs.get(variant):
-            for static, given in zip(tree_leaves(graph.inputs), tree_leaves(inputs), strict=True):
-                if isinstance(given, Tensor):
-                    static.copy_(given, non_blocking=True)
-            graph.replay()
-            return graph.outputs
-        if self.device.type != "cpu":
-            inputs = tree_map_only(Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), inputs)
-        if self.capture:
-            self._calls[variant] += 1
-            if self._calls[variant] > EAGER_CALLS:
-                return self._capture(variant, seed, function, tree_map_only(Tensor, torch.clone, inputs))
+        if self.device.type == "cpu":
+            return function(*inputs)
+        if captured := self._graphs.get(variant):
+            for static, given in zip(tree_leaves(captured.inputs), tree_leaves(inputs), strict=True):
+                static.copy_(given, non_blocking=True)
+            captured.graph.replay()
+            return captured.outputs
+        inputs = tree_map_only(Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), inputs)
+        self._calls[variant] += 1
+        if self.enabled and self._calls[variant] > EAGER_CALLS:
+            return self._capture(variant, seed, function, tree_map_only(Tensor, torch.clone, inputs))
         return function(*inputs)
 
     def _reseed(self, seed: int) -> None:
-        on_gpu = self.device.type == "cuda"
-        (torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator).manual_seed(seed)
+        on_cpu = self.device.type == "cpu"
+        generator = torch.default_generator if on_cpu else torch.cuda.default_generators[torch.cuda.current_device()]
+        generator.manual_seed(seed)
 
     def _capture(self, variant: Hashable, seed: int, function: Callable[..., Any], inputs: Any) -> Any:
-        """Either way, the state ends as the eager updates left it."""
-        assert self.capture
+        """Whether or not it succeeds, the state ends as the eager updates left it."""
         before = self._copy()
         outputs = function(*inputs)
         after = self._copy()
+        graph = torch.cuda.CUDAGraph()
         try:
             self._put_back(before)
-            replay, static_outputs = self.capture(lambda: function(*inputs))
-            self._put_back(before)
+            # A failed capture leaves its own stream current, so the outer block puts ours back. Other threads go on.
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),
+                torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
+            ):
+                static_outputs = function(*inputs)
             self._reseed(seed)
-            replay()
+            graph.replay()
             fault = self._difference(before, after)
         except Exception as error:
-            fault = f"capturing it failed ({first_line(error)})"
+            fault = f"capturing it failed ({first_line(_first_cause(error))})"
         self._put_back(after)
         if fault:
             warn(f"The update cannot run as a CUDA graph: {fault}. Training goes on eagerly, which is slower.")
-            self.capture, self._graphs = None, {}
+            self.enabled = False
+            self._graphs.clear()
         else:
-            self._graphs[variant] = _Graph(replay, inputs, static_outputs)
+            self._graphs[variant] = _Graph(graph, inputs, static_outputs)
         return outputs
 
     def _copy(self) -> dict[str, Tensor]:
@@ -99,9 +99,14 @@ class Graphs:
     def _difference(self, before: dict[str, Tensor], eager: dict[str, Tensor]) -> str | None:
         for name, tensor in self.state().items():
             # A diverged member of a population is NaN either way.
-            found, expected, start = (
-                one.detach().double().nan_to_num(0, 0, 0) for one in (tensor, eager[name], before[name])
+            replayed, expected, start = (
+                values.detach().double().nan_to_num(0, 0, 0) for values in (tensor, eager[name], before[name])
             )
-            if (found - expected).norm() > TOLERANCE * (expected - start).norm() + 1e-6 * expected.norm():
+            if (replayed - expected).norm() > TOLERANCE * (expected - start).norm() + 1e-6 * expected.norm():
                 return f"its {name} differs from that of the same updates run eagerly"
         return None
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """Ending a broken capture raises an error of its own, which says only that an earlier one occurred."""
+    return error.__context__ if error.__context__ and "previous error" in str(error) else error

@@ -53,7 +53,8 @@ def prioritised_losses(
     algorithm: CriticAlgorithm, candidates: Rows, importance: Tensor, random: Random
 ) -> tuple[Losses, Tensor]:
     """The weighted TD loss, and the candidates' scores."""
-    settings, members = algorithm.settings, algorithm.critics.members
+    settings = algorithm.settings
+    members = algorithm.critics.members
     rows = td_rows(algorithm, candidates, len(importance), random)
     scores = scores_of(algorithm, rows) if settings.sampler != "per" else None
     if scores is not None and settings.downsamples:
@@ -63,7 +64,9 @@ def prioritised_losses(
         rows = TDRows(*(column[critic, positions] for column in rows.for_each(members)))
     else:
         weights = at_most_one(importance)
-    error = (q := _q(algorithm, rows)) - rows.target
+    q = _q(algorithm, rows)
+    error = q - rows.target
     loss = (weights * algorithm.td_loss(error)).sum(dim=0).mean()
-    found = {"td_loss": loss}, {"q": q.detach().mean(), "importance_weight": weights.mean()}
-    return found, algorithm.td_priority(error.detach()) + LEAST_SCORE if scores is None else scores
+    if scores is None:
+        scores = algorithm.td_priority(error.detach()) + LEAST_SCORE
+    return ({"td_loss": loss}, {"q": q.detach().mean(), "importance_weight": weights.mean()}), scores

@@ -1,46 +1,51 @@
-"""Whether settings and a dataset can be trained together, and what to warn of."""
+"""Whether settings and a dataset can be trained together, and what to warn of. Torch is imported only on demand."""
 
-from typing import TYPE_CHECKING, Any
+import importlib.util
+from typing import Any
 
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._runs.run import Run
-from offline_rl._runs.tensorboard_logger import require_tensorboard
 from offline_rl._schema.manifest import Manifest
 from offline_rl._schema.spaces import choices_of, describe, is_discrete, numeric
 from offline_rl._settings.registry import BUILT_IN, entry_of, find_algorithm
-from offline_rl._settings.schema import Settings
+from offline_rl._settings.schema import CriticSettings, DatasetOrEnvSettings, OfflineSettings, Settings
 from offline_rl._sources.fetch import fetch, reopen
 from offline_rl._store.integrity import check_for_training
-from offline_rl._store.store import CHAIN_STOPS, Store
-
-if TYPE_CHECKING:
-    from offline_rl._core.batch import BatchSpec
+from offline_rl._store.store import Store
 
 AUTOMATIC_FRACTION = 0.1
 FEWEST_TO_HOLD_OUT = 5
 MOST_CHOICES = 2**16
-MOST_GAPS = 0.1
 
 
 def manifest_of(settings: Settings) -> Manifest:
+    """What a run records of its data and its environment. It fetches the dataset."""
+    from offline_rl._envs.make import empty_dataset, make_environment, registered_spec
+
     if not settings.source:
         raise OfflineRLError(f"{settings.algorithm} has nothing to learn from. Add --dataset ID, or --env ID.")
-    if not settings.from_scratch:
-        return fetch(settings.source).manifest
-    from offline_rl._envs.make import empty_dataset
-
-    return empty_dataset(settings)
+    if settings.from_scratch:
+        return empty_dataset(settings)
+    dataset = fetch(settings.source).manifest
+    if name := settings.group(OfflineSettings).eval_env:
+        # Reference scores belong to the dataset's own environment.
+        dataset = dataset.model_copy(update={"eval_environment": registered_spec(name), "reference": None})
+        make_environment(dataset).close()
+    return dataset
 
 
 def origin_of(settings: Settings) -> tuple[Any, ...]:
     """Equal for settings that have the same `manifest_of`."""
-    return settings.source, *(getattr(settings, key, None) for key in ("action_repeat", "atari_screen"))
+    sources = settings.group(DatasetOrEnvSettings)
+    atari = sources.atari_screen, sources.atari_colour, sources.atari_clip_rewards
+    return settings.source, sources.eval_env, sources.action_repeat, atari
 
 
 def store_of(run: Run) -> Store | None:
     """The run's dataset, if it still has the content that the run began on. None for a run that starts without."""
-    if not (wanted := run.record.dataset).episodes:
+    wanted = run.record.dataset
+    if not wanted.episodes:
         return None
     store = reopen(wanted)
     if store.manifest.fingerprint != wanted.fingerprint:
@@ -60,21 +65,23 @@ def require_device(settings: Settings) -> None:
         choose_device(settings.device)
 
 
-def require_trainable(settings: Settings, dataset: Manifest) -> None:
-    from offline_rl._replay.units import Scalers
-    from offline_rl._train.building import form_for
-
-    name, actions = dataset.dataset_id, dataset.actions
-    elsewhere = "Choose another dataset; `offline_rl.load` serves this one to your own code."
-    if any(field.kind in ("text", "image") for field in actions) or sum(f.flat_size for f in actions) > MOST_CHOICES:
+def require_tensorboard(settings: Settings) -> None:
+    if settings.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise OfflineRLError(
-            f"{name} has actions {describe(actions)}, and training needs numbers and choices, up to "
-            f"{MOST_CHOICES:,} in all. {elsewhere}"
+            "tensorboard=true needs TensorBoard, which is not installed. Run `pip install tensorboard`, "
+            "or set tensorboard=false."
         )
-    if not numeric(dataset.observations):
-        raise OfflineRLError(f"{name} observes only text, and training needs numbers or images. {elsewhere}")
-    discrete = is_discrete(actions)
-    kind, algorithm = "discrete" if discrete else "continuous", form_for(entry_of(settings).algorithm, discrete)
+
+
+def require_trainable(settings: Settings, dataset: Manifest) -> None:
+    from offline_rl._policy.scalers import Scalers
+    from offline_rl.algorithms.base import CriticAlgorithm, form_for
+
+    _require_usable_spaces(dataset)
+    name = dataset.dataset_id
+    discrete = is_discrete(dataset.actions)
+    kind = "discrete" if discrete else "continuous"
+    algorithm = form_for(entry_of(settings).algorithm, discrete)
     if kind not in algorithm.actions:
         able = [other for other in BUILT_IN if kind in form_for(find_algorithm(other).algorithm, discrete).actions]
         raise OfflineRLError(
@@ -84,26 +91,56 @@ def require_trainable(settings: Settings, dataset: Manifest) -> None:
         raise OfflineRLError(
             f"{name} has no rewards, which {settings.algorithm} learns from. Train bc, or import it with --reward."
         )
-    if getattr(settings, "best_fraction", 1) < 1 and not dataset.has_rewards:
+    if settings.group(OfflineSettings).best_fraction < 1 and not dataset.has_rewards:
         raise OfflineRLError(f"{name} has no rewards, so no episode is better than another. Set best_fraction=1.")
     if settings.random_shift and not any(field.kind == "image" for field in dataset.observations):
         raise OfflineRLError(f"random_shift moves images, and {name} has none. Set random_shift=0.")
-    if getattr(settings, "sampler", "uniform") != "uniform" and not hasattr(algorithm, "td_target"):
-        raise OfflineRLError(f"{settings.algorithm} is no CriticAlgorithm, so no sampler can serve it. Leave it out.")
-    if getattr(settings, "bounded_targets", False) and not hasattr(algorithm, "td_target"):
-        raise OfflineRLError(
-            f"{settings.algorithm} is no CriticAlgorithm, so bounded_targets cannot act. Leave it out."
-        )
+    for key in ("sampler", "bounded_targets"):
+        if key in _changed_backups(settings) and not issubclass(algorithm, CriticAlgorithm):
+            raise OfflineRLError(f"{settings.algorithm} is no CriticAlgorithm, so {key} cannot act. Leave it out.")
     if settings.from_scratch:
         _require_no_data_needed(settings, dataset)
-    if settings.tensorboard:
-        require_tensorboard()
+    require_tensorboard(settings)
     held_out_episodes(settings, dataset)
     algorithm.check(settings, Scalers.unfitted(dataset, settings.frame_stack).spaces)
+    _require_logged_rewards(settings, dataset)
+
+
+def _require_usable_spaces(dataset: Manifest) -> None:
+    elsewhere = "Choose another dataset; `offline_rl.load` serves this one to your own code."
+    actions = dataset.actions
+    if any(field.kind in ("text", "image") for field in actions) or sum(f.flat_size for f in actions) > MOST_CHOICES:
+        raise OfflineRLError(
+            f"{dataset.dataset_id} has actions {describe(actions)}, and training needs numbers and choices, up to "
+            f"{MOST_CHOICES:,} in all. {elsewhere}"
+        )
+    if not numeric(dataset.observations):
+        raise OfflineRLError(
+            f"{dataset.dataset_id} observes only text, and training needs numbers or images. {elsewhere}"
+        )
+
+
+def _changed_backups(settings: Settings) -> list[str]:
+    plain = {"sampler": "uniform", "bounded_targets": False, "n_step": 1}
+    return [key for key, value in settings.group(CriticSettings) if value != plain.get(key, value)]
+
+
+def _require_logged_rewards(settings: Settings, dataset: Manifest) -> None:
+    from offline_rl._auto.rewards import reward_use
+
+    rewards = reward_use(settings, dataset)
+    keys = [key for key in _changed_backups(settings) if key != "sampler" or rewards.replaced_before_td_target]
+    keys += ["return_to_go"] if rewards.keeps_logged_returns else []
+    if rewards.replaced and keys:
+        fix = "Replace that too." if keys[0] == "return_to_go" else "Leave it out."
+        raise OfflineRLError(
+            f"{settings.algorithm} replaces the batch's rewards, but {keys[0]} works from the logged ones. {fix} "
+            "Or put the new rewards in a dataset of their own."
+        )
 
 
 def _require_no_data_needed(settings: Settings, dataset: Manifest) -> None:
-    if settings.normalize_observations or getattr(settings, "reward_scale", 1) == "auto":
+    if settings.normalize_observations or settings.group(CriticSettings).reward_scale == "auto":
         raise OfflineRLError(
             f"{settings.algorithm} starts with no data to take statistics from. Set normalize_observations=false, "
             "and a number for reward_scale."
@@ -113,7 +150,7 @@ def _require_no_data_needed(settings: Settings, dataset: Manifest) -> None:
 
 
 def held_out_episodes(settings: Settings, dataset: Manifest) -> int:
-    fraction: Any = getattr(settings, "validation_fraction", 0)
+    fraction: Any = settings.group(OfflineSettings).validation_fraction
     if fraction == "auto":
         wanted = not dataset.names_environment and dataset.episodes >= FEWEST_TO_HOLD_OUT
         fraction = AUTOMATIC_FRACTION if wanted else 0
@@ -130,15 +167,3 @@ def warn_of_faults(dataset: Manifest) -> None:
         warn(f"{dataset.dataset_id}: {fault}.")
     if texts := [field.label("observation") for field in dataset.observations if field.kind == "text"]:
         warn(f"{dataset.dataset_id}: the policy does not see the text in {', '.join(texts)}.")
-
-
-def warn_of_gaps(settings: Settings, needs: "BatchSpec", store: Store) -> None:
-    """A log whose next observations are measured apart from its observations may have no two rows that join."""
-    looks_further = settings.frame_stack > 1 or needs.reads_ahead or getattr(settings, "n_step", 1) > 1
-    gaps = store.columns[CHAIN_STOPS].shape[0] - store.manifest.episodes
-    if looks_further and gaps > MOST_GAPS * store.manifest.transitions:
-        warn(
-            f"{store.manifest.dataset_id}: {gaps:,} of {store.manifest.transitions:,} steps do not start where the one "
-            "before ended. Frame stacks, windows, goals, n-step returns, next actions and returns-to-go all stop "
-            "there. If the rows are consecutive, import them with `--next-observation none`."
-        )

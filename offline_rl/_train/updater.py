@@ -1,6 +1,8 @@
 """One update: from a batch, through the losses and the optimiser, to the target networks."""
 
+import collections
 import contextlib
+import json
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, cast
 
@@ -12,72 +14,76 @@ from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.importance import LEAST_SCORE
 from offline_rl._core.random import Random, Stream
 from offline_rl._core.tensor_files import with_prefix
-from offline_rl._envs.agents import evaluation_mode
 from offline_rl._policy.files import load_weights, weights_of
-from offline_rl._train.means import Means
-from offline_rl._train.optimisers import lean_step
 from offline_rl._train.prioritised import prioritised_losses
 from offline_rl.algorithms.base import Algorithm, CriticAlgorithm, Losses, Metrics
 
+Switches = dict[str, list[str]]
+"""The names of the weights that are `frozen`, and of the modules that are `evaluating`."""
+
 
 class Updater:
-    """An algorithm with its optimiser and its running means. Nothing here reads a value back from the device."""
+    """An algorithm with its optimiser and its running means.
+
+    An update reads no value back from the device. All that it changes is in `state`, which it changes in place, and
+    in `switches`, which a user's algorithm may flip.
+    """
 
     def __init__(self, algorithm: Algorithm, noise: Stream) -> None:
-        self.algorithm, self.noise, self.means = algorithm, noise, Means()
+        self.algorithm = algorithm
+        self.noise = noise
+        self.means = Means()
         self.device = algorithm.updates.device
-        self._on_cpu = self.device.type == "cpu"
         self.optimiser = algorithm.optimiser()
-        self._step_optimiser = lean_step(self.optimiser)
-        self._trained = [weight for group in self.optimiser.param_groups for weight in group["params"]]
-        self.initial_rates = [float(group["lr"]) for group in self.optimiser.param_groups]
-        self._scheduled = [(n, group) for n, group in enumerate(self.optimiser.param_groups) if group.get("schedule")]
-        for _, group in self._scheduled:
-            group["lr"] = torch.tensor(group["lr"], device=self.device)  # A tensor can change inside a CUDA graph.
-        for group in self.optimiser.param_groups:
+        if not isinstance(self.optimiser, torch.optim.Optimizer):
+            raise OfflineRLError(
+                f"`optimiser` returns a {type(self.optimiser).__name__}. Return one torch optimiser, with a parameter "
+                "group for each learning rate."
+            )
+        groups = self.optimiser.param_groups
+        self._trained = [weight for group in groups for weight in group["params"]]
+        self.initial_rates = [float(group["lr"]) for group in groups]
+        for group in groups:
+            if group.get("schedule"):
+                group["lr"] = torch.tensor(group["lr"], device=self.device)  # A tensor can change inside a CUDA graph.
             if "capturable" in group:
-                group["capturable"] = self.device.type == "cuda"
+                group["capturable"] = self.device.type != "cpu"
+        # The first updates on a GPU are meant to run outside a graph, which torch would warn of.
+        vars(self.optimiser)["_warned_capturable_if_run_uncaptured"] = True
 
     def __call__(
         self, number: int, rows: Rows, candidates: Rows | None = None, importance: Tensor | None = None
     ) -> Any:
         """Make update `number`, counted from 1. With a sampler's candidates, returns their scores."""
-        algorithm = self.algorithm
-        algorithm._update_number = number
-        metrics, scores = self.backward(rows, candidates, importance)
+        self.algorithm._update_number = number
+        metrics, scores = self._backward(rows, candidates, importance)
         with torch.no_grad():
-            for index, group in self._scheduled:
-                group["lr"].copy_(self.initial_rates[index] * group["schedule"](self._updates_so_far()))
+            for group, rate in zip(self.optimiser.param_groups, self.initial_rates, strict=True):
+                if group.get("schedule"):
+                    group["lr"].copy_(rate * group["schedule"](self._updates_so_far()))
             self._step()
             for weight in self._trained:
                 weight.grad = None
-            algorithm.updates.add_(1)
-            algorithm._after_step()
+            self.algorithm.updates.add_(1)
+            self.algorithm._after_step()
             self._after_update()
             self.means.add(metrics)
         return scores
 
-    def prepared(self, rows: Rows, random: Random) -> Rows:
-        """The rows with what the algorithm's `annotate_batch` adds, on its device."""
-        rows = {name: values.to(self.device) for name, values in rows.items()}
-        with torch.no_grad(), evaluation_mode(self.algorithm):
-            return rows | self.algorithm.annotate_batch(as_tensordict(rows), random)
-
-    def variant(self, first: int, count: int) -> Hashable:
-        """Equal for two stretches of updates that run the same operations."""
-        periods = sorted(self.algorithm._periods)
-        return tuple(tuple(number % period == 0 for period in periods) for number in range(first, first + count))
-
-    def backward(self, rows: Rows, candidates: Rows | None, importance: Tensor | None) -> tuple[Metrics, Tensor | None]:
+    def _backward(self, rows: Rows, candidates: Rows | None, importance: Tensor | None) -> tuple[Metrics, Any]:
         """Leave the gradients on the weights."""
-        algorithm, of_sampler, metrics, scores = self.algorithm, Metrics(), Metrics(), None
-        random = (
-            self.noise.in_sequence(algorithm._update_number - 1) if self._on_cpu else self.noise.at(algorithm.updates)
-        )
+        algorithm = self.algorithm
+        if self.device.type == "cpu":
+            random = self.noise.in_sequence(algorithm._update_number - 1)
+        else:
+            random = self.noise.at(algorithm.updates)
+        metrics = Metrics()
+        of_sampler = Metrics()
+        scores = None
         if candidates is not None and importance is not None:
-            with self.precision():
+            with self._precision():
                 part, scores = prioritised_losses(cast(CriticAlgorithm, algorithm), candidates, importance, random)
-            _backward(add_part(of_sampler, part))
+            _descend(add_part(of_sampler, part))
         for part in self.parts(rows, random):
             if of_sampler and "td_loss" in part[0]:
                 raise OfflineRLError(
@@ -86,24 +92,24 @@ class Updater:
                 )
             if algorithm.needs.priority_exponent and "priority" in part[1]:
                 scores = part[1].pop("priority").detach() + LEAST_SCORE
-            _backward(add_part(metrics, part))
+            _descend(add_part(metrics, part))
         return of_sampler | metrics, scores
 
     def parts(self, rows: Rows, random: Random) -> Iterator[Losses]:
         batch = as_tensordict(rows)
-        with self.precision():
-            found = self.algorithm.losses(batch, self.algorithm.draw_noise(batch, random))
-        if not isinstance(found, Iterator):
-            yield found
+        with self._precision():
+            losses = self.algorithm.losses(batch, self.algorithm.draw_noise(batch, random))
+        if not isinstance(losses, Iterator):
+            yield losses
             return
         while True:
-            with self.precision():  # The caller's backward pass between two parts must be outside it.
-                part = next(found, None)
+            with self._precision():  # The caller's backward pass between two parts must be outside it.
+                part = next(losses, None)
             if part is None:
                 return
             yield part
 
-    def precision(self) -> contextlib.AbstractContextManager[Any]:
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
         if self.algorithm.settings.precision != "bfloat16":
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
@@ -113,19 +119,26 @@ class Updater:
 
     def _step(self) -> None:
         if self.algorithm.settings.max_gradient_norm is not None:
-            self._clip([weight.grad for weight in self._trained if weight.grad is not None])
-        self._step_optimiser()
+            self._clip_gradients(self.algorithm.settings.max_gradient_norm)
+        self.optimiser.step()
 
-    def _clip(self, gradients: list[Tensor]) -> None:
-        """Scale the gradients down to `max_gradient_norm`, in a population for each member apart."""
-        members, limit = self.algorithm.updates.shape, cast(float, self.algorithm.settings.max_gradient_norm)
-        norms = torch.stack([one.reshape(*members, -1).norm(dim=-1) for one in gradients]).norm(dim=0)
+    def _clip_gradients(self, limit: float) -> None:
+        """In a population, each member's are scaled apart."""
+        members = self.algorithm.updates.shape
+        gradients = [weight.grad for weight in self._trained if weight.grad is not None]
+        norms = torch.stack([gradient.reshape(*members, -1).norm(dim=-1) for gradient in gradients]).norm(dim=0)
         factor = (limit / (norms + 1e-6)).clamp(max=1)
-        for one in gradients:
-            one.mul_(factor.view((*members, *[1] * (one.dim() - len(members)))))
+        for gradient in gradients:
+            gradient.mul_(factor.view((*members, *[1] * (gradient.dim() - len(members)))))
 
     def _after_update(self) -> None:
         self.algorithm.after_update()
+
+    def variant(self, first: int, count: int) -> Hashable:
+        """Equal for two stretches of updates that run the same operations."""
+        periods = sorted(self.algorithm._periods)
+        due = tuple(number % period == 0 for period in periods for number in range(first, first + count))
+        return count, due, tuple(weight.requires_grad for weight in self._trained)
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, not copies."""
@@ -141,7 +154,13 @@ class Updater:
                     )
         return tensors | {f"means.{names}": sums for names, sums in self.means.state().items()}
 
-    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+    def switches(self) -> Switches:
+        return {
+            "frozen": [name for name, weight in self.algorithm.named_parameters() if not weight.requires_grad],
+            "evaluating": [name for name, part in self.algorithm.named_modules() if not part.training],
+        }
+
+    def restore(self, tensors: Mapping[str, Tensor], switches: Switches | None = None) -> None:
         load_weights(self.algorithm, with_prefix("algorithm.", tensors))
         names = {weight: name for name, weight in self.algorithm.named_parameters()}
         self.optimiser.state.clear()
@@ -151,6 +170,11 @@ class Updater:
                     on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
                     self.optimiser.state[weight][key] = value.to("cpu" if on_host else self.device, copy=True)
         self.means.restore(with_prefix("means.", tensors), self.device)
+        if switches:
+            for weight, name in names.items():
+                weight.requires_grad_(name not in switches["frozen"])
+            for name, part in self.algorithm.named_modules():
+                part.training = name not in switches["evaluating"]
 
 
 def add_part(metrics: Metrics, part: Losses) -> Tensor | None:
@@ -161,10 +185,52 @@ def add_part(metrics: Metrics, part: Losses) -> Tensor | None:
         if not isinstance(value, Tensor) or value.dim():
             raise OfflineRLError(f"`losses` gives {name}, which is not a tensor of one number. Take its `.mean()`.")
         metrics[name] = metrics[name] + value.detach() if name in metrics else value.detach()
-    first, *others = part[0].values() or [None]
-    return torch.stack([cast(Tensor, first), *cast(list[Tensor], others)]).sum() if others else first
+    losses = list(part[0].values())
+    return torch.stack(losses).sum() if len(losses) > 1 else next(iter(losses), None)
 
 
-def _backward(loss: Tensor | None) -> None:
+def _descend(loss: Tensor | None) -> None:
     if loss is not None:
         loss.backward()
+
+
+class Means:
+    """Running means of metrics. The sums stay on their device, and change in place, as a CUDA graph needs.
+
+    Not every update gives every metric, so there is a row of sums for each set of names. Its last is the count.
+    """
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[str, ...], Tensor] = {}
+        self._one: Tensor | None = None
+
+    def add(self, metrics: Mapping[str, Tensor]) -> None:
+        """Each value is one number, or in a population one for each member."""
+        names = tuple(metrics)
+        if self._one is None:
+            self._one = torch.ones_like(metrics[names[0]])
+        row = torch.stack([*metrics.values(), self._one], dim=-1)
+        if names not in self._sums:
+            self._sums[names] = torch.zeros_like(row, dtype=torch.float64)
+        self._sums[names].add_(row)
+
+    def read(self) -> dict[str, float]:
+        """Each metric's mean since the last `clear`."""
+        totals: dict[str, float] = collections.defaultdict(float)
+        counts: dict[str, float] = collections.defaultdict(float)
+        for names in sorted(self._sums):
+            *sums, count = self._sums[names].tolist()
+            for name, total in zip(names, sums, strict=True) if count else ():
+                totals[name] += total
+                counts[name] += count
+        return {name: total / counts[name] for name, total in totals.items()}
+
+    def clear(self) -> None:
+        for sums in self._sums.values():
+            sums.zero_()
+
+    def state(self) -> dict[str, Tensor]:
+        return {json.dumps(names): sums for names, sums in self._sums.items()}
+
+    def restore(self, state: Mapping[str, Tensor], device: torch.device) -> None:
+        self._sums = {tuple(json.loads(names)): sums.to(device, copy=True) for names, sums in state.items()}

@@ -15,7 +15,6 @@ from offline_rl._launch.plan import current_settings
 from offline_rl._ope.results import BETTER
 from offline_rl._runs.discovery import find_runs
 from offline_rl._runs.run import Run
-from offline_rl._runs.saved_settings import decisive
 from offline_rl._settings.registry import entry_of
 from offline_rl._settings.resolve import AUTO
 from offline_rl._settings.schema import OPERATIONAL
@@ -106,7 +105,7 @@ def conclude(outcome: Outcome, confirmed: list[TuneCandidate], objective: Object
         raise OfflineRLError("Every candidate diverged, cloning too. `offline-rl info` shows the dataset's faults.")
     best_run = max(best.runs, key=_score).run
     settings = current_settings(Run.open(best_run))
-    write_atomically(folder / "best.yaml", yaml.safe_dump(decisive(settings), sort_keys=False))
+    write_atomically(folder / "best.yaml", yaml.safe_dump(settings.decisive(), sort_keys=False))
     runs = find_runs([folder])
     episodes = sum(run.settings.eval_episodes for run in runs for row in run.metrics.read() if "eval/return" in row)
     return TuneResult(

@@ -16,12 +16,12 @@ from offline_rl._ope.dynamics import why_no_model
 from offline_rl._ope.estimator import Estimator
 from offline_rl._ope.model_based import ModelEstimator
 from offline_rl._ope.results import save_estimate
-from offline_rl._replay.holdout import held_out_mask
+from offline_rl._replay.dataset import held_out_mask
 from offline_rl._runs.run import Run
 from offline_rl._settings.schema import Settings
 from offline_rl._store.store import Store
 from offline_rl._train.building import saved_policy
-from offline_rl._train.device import choose_device, choose_threads, tuned
+from offline_rl._train.device import choose_device, choose_threads, configure_torch
 from offline_rl._train.requirements import held_out_episodes
 
 CONFIRMATION_EPISODES = 20
@@ -80,6 +80,7 @@ class ModelObjective:
         count = held_out_episodes(first.model_copy(update=held_out), store.manifest)
         if not count:
             raise OfflineRLError("Tuning from data alone needs episodes for the verdict. Raise validation_fraction.")
+        self._held_out_count = count
         self._for_verdict = held_out_mask(store, count)
         reason = why_no_model(self._episodes(~self._for_verdict))
         if reason:
@@ -94,14 +95,16 @@ class ModelObjective:
 
     def scores(self, runs: list[Run]) -> list[float]:
         device = choose_device("auto")
-        with tuned(device, choose_threads(None)):
+        with configure_torch(device, choose_threads(None)):
             policies = [saved_policy(run, run.saved_policy("last"))[0].to(device) for run in runs]
             return [estimate.pessimistic for estimate in self._model.of_policies(policies)]
 
     def confirm(self, runs: list[Run]) -> list[TuneRun]:
         policies = [saved_policy(run, run.saved_policy("last")) for run in runs]
-        with tuned(choose_device("auto"), choose_threads(None)):
-            estimates = Estimator(self._episodes(self._for_verdict), self._seed).estimates(policies)
+        with configure_torch(choose_device("auto"), choose_threads(None)):
+            # Runs that release 0.1.0 made held out other episodes.
+            unseen = held_out_mask(self._store, self._held_out_count, by_hash=runs[0].record.legacy_preprocessing)
+            estimates = Estimator(self._episodes(unseen), self._seed).estimates(policies)
         confirmed = []
         for run, estimate in zip(runs, estimates, strict=True):
             assert estimate.simulated and estimate.logger

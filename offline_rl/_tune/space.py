@@ -14,7 +14,7 @@ from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._launch.grid import applicable, choices_of, setting_name, warn_of_absent_algorithms
 from offline_rl._schema.spaces import is_discrete
-from offline_rl._settings.registry import Entry
+from offline_rl._settings.registry import RegisteredAlgorithm
 from offline_rl._settings.resolve import AUTO, resolve
 from offline_rl._sources.fetch import fetch
 
@@ -39,7 +39,7 @@ _SET_BY_THE_SEARCH = ("seed", "eval_episodes", "eval_seed", "eval_every", "keep_
 class Space:
     """The settings to search for one algorithm."""
 
-    entry: Entry
+    entry: RegisteredAlgorithm
     has_namesake: bool
     start: Resolved
     given_ranges: dict[str, Range]
@@ -74,7 +74,9 @@ class Space:
         return short if is_allowed else value
 
 
-def make_spaces(entries: Sequence[Entry], overrides: Mapping[str, Any], config: Path | None) -> list[Space]:
+def make_spaces(
+    entries: Sequence[RegisteredAlgorithm], overrides: Mapping[str, Any], config: Path | None
+) -> list[Space]:
     """An override fixes a setting, or gives the choices (`a,b`) or the range (`low..high`) to search."""
     for name in map(setting_name, overrides):
         if name in _SET_BY_THE_SEARCH:
@@ -87,7 +89,9 @@ def make_spaces(entries: Sequence[Entry], overrides: Mapping[str, Any], config: 
     ]
 
 
-def _make_space(entry: Entry, has_namesake: bool, overrides: Mapping[str, Any], config: Path | None) -> Space:
+def _make_space(
+    entry: RegisteredAlgorithm, has_namesake: bool, overrides: Mapping[str, Any], config: Path | None
+) -> Space:
     choices = {key: choices_of(key, _range_ends(key, given) or given) for key, given in overrides.items()}
     fixed = {key: values[0] for key, values in choices.items() if len(values) == 1}
     searched = [key for key in choices if key not in fixed]

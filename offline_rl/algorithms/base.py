@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from offline_rl._core.batch import Batch, BatchSpec
+from offline_rl._core.batch import Batch, BatchSpec, Rows, as_tensordict
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Random
 from offline_rl._settings.schema import CriticSettings, Settings
@@ -60,10 +60,14 @@ class Algorithm(nn.Module):
 
     def __init__(self, settings: Settings, spaces: Spaces) -> None:
         super().__init__()
-        self.settings, self.spaces = settings, spaces
+        self.settings = settings
+        self.spaces = spaces
         self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
-        # The loop sets the first, and reads from the second which updates differ.
-        self._update_number, self._periods = 0, set[int]()
+        self._update_number = 0  # The updater sets it.
+        self._periods: set[int] = (
+            set()
+        )  # Those that `every` was asked for, which tell the updater which updates differ.
+        self._target_pairs: list[tuple[nn.Module, nn.Module]] = []
 
     @classmethod
     def check(cls, settings: Any, spaces: Spaces) -> None:
@@ -71,8 +75,10 @@ class Algorithm(nn.Module):
 
     def architecture(self, layers: int, layer_norm: bool = False) -> Architecture:
         """A network of this depth, with the run's width and activation."""
-        settings, kind = self.settings, type(self)
-        return Architecture(settings.hidden_width, layers, settings.activation, layer_norm, kind.body, kind.encoder)
+        kind = type(self)
+        return Architecture(
+            self.settings.hidden_width, layers, self.settings.activation, layer_norm, kind.body, kind.encoder
+        )
 
     @property
     def actor_architecture(self) -> Architecture:
@@ -82,10 +88,11 @@ class Algorithm(nn.Module):
     def fit_to_data(self, data: DataSummary) -> None:
         """Runs before the first update, if there is a dataset. Keep what is needed of it in buffers."""
 
-    def annotate_batch(self, batch: Batch, random: Random) -> dict[str, Tensor]:
+    def annotate_batch(self, batch: Batch, random: Random) -> dict[Any, Tensor]:
         """Entries to add to the batch, for work such as a search. Unlike `losses`, it may branch on tensors' values.
 
-        It runs without gradients, in evaluation mode. The entry `notes` is stored, if `needs` asks for notes.
+        A key such as `("next", "reward")` replaces that entry. It runs without gradients, in evaluation mode.
+        The entry `notes` is stored, if `needs` asks for notes.
         """
         return {}
 
@@ -108,19 +115,30 @@ class Algorithm(nn.Module):
     def optimiser(self) -> torch.optim.Optimizer:
         """Adam, at `actor_learning_rate` for the actor and at `critic_learning_rate` for any other weights."""
         settings: Any = self.settings
-        groups = []
-        if of_actor := self.actor_parameters():
-            groups.append({"params": of_actor, "lr": settings.actor_learning_rate})
-        if others := [one for one in self.parameters() if one.requires_grad and one not in set(of_actor)]:
-            rate = getattr(settings, "critic_learning_rate", None) or settings.actor_learning_rate
+        of_actor = self.actor_parameters()
+        # Frozen weights are included, since training may unfreeze them.
+        elsewhere = {*of_actor, *(weight for target, _ in self._target_pairs for weight in target.parameters())}
+        others = [weight for weight in self.parameters() if weight not in elsewhere]
+        groups: list[dict[str, Any]] = [{"params": of_actor, "lr": settings.actor_learning_rate}] if of_actor else []
+        if others:
+            has_own_rate = "critic_learning_rate" in type(settings).model_fields
+            rate = settings.critic_learning_rate if has_own_rate else settings.actor_learning_rate
             groups.append({"params": others, "lr": rate})
-        if getattr(settings, "cosine_schedule", False):
+        if "cosine_schedule" in type(settings).model_fields and settings.cosine_schedule:
             groups[0]["schedule"] = self.cosine
         return torch.optim.Adam(groups, fused=True)
 
     def actor_parameters(self) -> list[nn.Parameter]:
-        """The weights that are trained at the actor's learning rate."""
-        return [weight for weight in self.actor.parameters() if weight.requires_grad]
+        """The weights that are trained at the actor's learning rate.
+
+        An actor may hold critics to choose with. Those stay out: `Critics`, targets, and any of the algorithm's
+        networks with `critic` or `value` in its name.
+        """
+        judges: list[nn.Module] = [part for part in self.actor.modules() if isinstance(part, Critics | DiscreteCritics)]
+        judges += [part for name, part in self.named_children() if "critic" in name or "value" in name]
+        judges += [target for target, _ in self._target_pairs]
+        excluded = {weight for part in judges for weight in part.parameters()}
+        return [weight for weight in self.actor.parameters() if weight not in excluded]
 
     def cosine(self, updates: Tensor) -> Tensor:
         """A factor on a learning rate that falls from 1 to 0 over the run."""
@@ -155,6 +173,20 @@ class Algorithm(nn.Module):
         """The built-in work after a step. Unlike `after_update`, it runs on a population's stacked weights at once."""
 
 
+def form_for(algorithm: type[Algorithm], discrete: bool) -> type[Algorithm]:
+    """Only a class's own `discrete_form` counts: a parent's would lack the subclass's changes."""
+    return (discrete and vars(algorithm).get("discrete_form")) or algorithm
+
+
+def annotated(algorithm: Algorithm, rows: Rows, random: Random) -> Rows:
+    """The rows with the entries of `annotate_batch`, however it nests their names."""
+    batch = as_tensordict(rows)
+    entries = algorithm.annotate_batch(batch, random)
+    if not hasattr(entries, "items"):
+        raise OfflineRLError("`annotate_batch` must return a dict of the entries to add or replace.")
+    return dict(batch.update(entries).flatten_keys(".").items())
+
+
 def warmup(updates: int) -> Callable[[Tensor], Tensor]:
     """A factor on a learning rate that rises from 0 to 1 over this many updates."""
     return lambda done: (done / updates).clamp(max=1) if updates else torch.ones_like(done)
@@ -173,10 +205,6 @@ def action_errors(ours: Tensor, logged: Tensor) -> Tensor:
 class TargetAlgorithm(Algorithm):
     """An algorithm that may have target networks."""
 
-    def __init__(self, settings: Settings, spaces: Spaces) -> None:
-        super().__init__(settings, spaces)
-        self._target_pairs: list[tuple[nn.Module, nn.Module]] = []
-
     def target_of(self, network: Trained) -> Trained:
         """A frozen copy that follows the network at `target_update_rate`."""
         target = copy.deepcopy(network).requires_grad_(False)
@@ -187,9 +215,13 @@ class TargetAlgorithm(Algorithm):
     def _targets_and_followed(self) -> list[list[Tensor]]:
         return [[weight for pair in self._target_pairs for weight in pair[side].parameters()] for side in (0, 1)]
 
+    @functools.cached_property
+    def _target_period(self) -> int:
+        return self.settings.group(CriticSettings).target_update_every
+
     def _after_step(self) -> None:
         settings: Any = self.settings
-        if not (self._target_pairs and self.every(getattr(settings, "target_update_every", 1))):
+        if not (self._target_pairs and self.every(self._target_period)):
             return
         targets, followed = self._targets_and_followed
         rate = settings.target_update_rate
@@ -237,7 +269,8 @@ class CriticAlgorithm(TargetAlgorithm):
         """The TD loss, summed over the critics, and their mean Q. Both are empty if a sampler trains that term."""
         if not self.fits_td_target:
             return {}, {}
-        error = (q := self.critics(batch["observation"], batch["action"])) - self.td_target(batch, noise)
+        q = self.critics(batch["observation"], batch["action"])
+        error = q - self.td_target(batch, noise)
         return {"td_loss": self.td_loss(error).sum(dim=0).mean()}, {"q": q.detach().mean()}
 
     def predicted_value(self, observation: Tensor, action: Tensor) -> Tensor:
@@ -252,6 +285,7 @@ class CriticAlgorithm(TargetAlgorithm):
 def backup(batch: Batch, next_value: Tensor) -> Tensor:
     """reward + discount * next_value, over one step or several, and with no value after a termination. [B]."""
     following = batch["next"]
-    if (limits := following.get("value_limits", None)) is not None:
+    limits = following.get("value_limits", None)
+    if limits is not None:
         next_value = next_value.maximum(limits[..., 0]).minimum(limits[..., 1])
     return following["reward"].squeeze(-1).addcmul(following["discount"].squeeze(-1), next_value)

@@ -16,7 +16,7 @@ from offline_rl._launch.status import read_logs, states_of
 from offline_rl._runs.collapse import collapse_of
 from offline_rl._runs.discovery import find_runs
 from offline_rl._runs.run import Run
-from offline_rl._runs.wandb_sync import sync as sync_runs
+from offline_rl._runs.wandb_logger import sync as sync_runs
 from offline_rl.api._arguments import PathLike, as_list, as_paths, merged_settings, optional_path, require_counts
 
 __all__ = ["RunLog", "RunStatus", "Sweep", "SweepRun", "SyncResult", "cancel", "logs", "status", "submit", "sync"]

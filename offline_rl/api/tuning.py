@@ -10,7 +10,6 @@ from offline_rl._launch.grid import find_algorithms
 from offline_rl._launch.local import default_parallel
 from offline_rl._launch.profile import load_profile
 from offline_rl._runs.run import short_name
-from offline_rl._runs.saved_settings import decisive
 from offline_rl._sources.fetch import fetch
 from offline_rl._train.requirements import require_trainable
 from offline_rl._tune.confirmation import TuneCandidate, TuneResult, baselines, conclude, confirm
@@ -76,7 +75,7 @@ def tune(
         "data": store.manifest.fingerprint,
         "algorithms": [space.name for space in spaces],
         "ranges": {space.name: space.described_ranges() for space in spaces},
-        "settings": {space.name: decisive(space.start.settings) for space in spaces},
+        "settings": {space.name: space.start.settings.decisive() for space in spaces},
         "seeds": seed,
         "scoring": objective.search_settings,
     }

@@ -13,8 +13,8 @@ import offline_rl
 from offline_rl._core.batch import as_tensordict
 from offline_rl._envs.make import make_environment
 from offline_rl._replay.columns import Columns
+from offline_rl._replay.dataset import fit_scalers
 from offline_rl._replay.transitions import BatchOptions, Transitions
-from offline_rl._replay.units import Scalers
 from offline_rl._runs.run import Run
 from offline_rl._sources.fetch import fetch
 from offline_rl._train.building import saved_policy
@@ -88,7 +88,7 @@ def test_longer_backup_stops_at_a_goal_on_its_way():
     algorithm = oracle.build("gciql", spaces=Spaces(2, 1), n_step=3)
     store, columns = fetch(ID), Columns.of(fetch(ID))
     options = BatchOptions.of(algorithm.settings, store.manifest, algorithm.needs)
-    batch = Transitions(columns, Scalers.fitted(store.manifest, None, None), options).sample(300, oracle.random())
+    batch = Transitions(columns, fit_scalers(store.manifest, None, None), options).sample(300, oracle.random())
     found = algorithm._td_target(as_tensordict(batch), torch.full((300,), -7.0))
     for (number, t), (goal_number, goal_t), target in zip(
         batch["observation"], batch["value_goal"], found, strict=True

@@ -19,7 +19,7 @@ from offline_rl._schema.dataset_ids import EMBEDDED_ID
 from offline_rl._settings.registry import WITHOUT_AUTO
 from offline_rl._settings.resolve import resolve
 from offline_rl._sources.fetch import fetch
-from offline_rl._train import jobs, loop
+from offline_rl._train import lifecycle, trainer
 from offline_rl.algorithms.base import backup
 from tests.support import oracle
 from tests.support.commands import SMALL, TINY
@@ -31,7 +31,9 @@ RUN = Path("run")
 AUTO = ["--preset", "auto"]
 
 
-def write_log(name=ID, noise=0.1, spread=1.0, scale=1.0, steps=20, episodes=60, end="terminated", sparse=False):
+def write_log(
+    name=ID, noise=0.1, spread=1.0, scale=1.0, steps=20, episodes=60, end="terminated", sparse=False, early_end=False
+):
     """The action is half of the first observed number plus noise, or with `noise` None, uniform."""
     rng, logs = np.random.default_rng(0), []
     for _ in range(episodes):
@@ -43,6 +45,8 @@ def write_log(name=ID, noise=0.1, spread=1.0, scale=1.0, steps=20, episodes=60, 
             scale * (1 + spread * rng.uniform(-1, 1)) * (np.arange(steps) == steps - 1 if sparse else np.ones(steps))
         )
         logs.append(episode(steps, end=end, observations=seen, actions=actions.astype("f"), rewards=rewards))
+    if early_end:
+        logs.append(episode(1, rewards=np.full(1, steps * scale)))
     write_minari(logs, name)
     return name
 
@@ -61,7 +65,7 @@ def test_survey_measures_what_the_log_was_made_with():
     assert survey.predictability == pytest.approx((1 / 12) / (1 / 12 + 0.01), abs=0.01)
     assert survey.action_variety == pytest.approx(0.1 * 3**0.5, rel=0.05)
     assert survey.return_spread == pytest.approx(3**-0.5, rel=0.1)
-    means = fetch(ID).array("episodes/return")[:, None] / 20
+    means = fetch(ID).array("episodes/return")[:, None] / 20 - survey.reward_zero
     assert survey.value_size(0.5) == pytest.approx(np.sqrt(np.mean((means * 2 * (1 - 0.5 ** np.arange(1, 21))) ** 2)))
 
 
@@ -70,7 +74,7 @@ def test_survey_measures_what_the_log_was_made_with():
     [
         ({}, {"n_step": 10, "inverse_temperature": 1, "discount": 0.99}, "enough for RL"),
         ({"noise": None}, {"n_step": 1, "inverse_temperature": 2}, "enough for RL"),
-        ({"spread": 0.1}, {"n_step": 10, "inverse_temperature": 0.3}, "little. "),
+        ({"spread": 0.1, "early_end": True}, {"n_step": 10, "inverse_temperature": 0.3}, "little. "),
         ({"noise": 0}, {"inverse_temperature": 0.3}, "too little"),
         ({"end": "truncated"}, {"discount": 0.95}, "enough"),
         ({"sparse": True, "steps": 400, "episodes": 3}, {"discount": 0.995}, ""),
@@ -87,7 +91,8 @@ def test_choices_depend_neither_on_the_name_nor_on_the_rewards_unit(cli):
     plain, scaled = (
         chosen(cli, "cql", write_log(name, scale=n)) for name, n in (("lab/hopper-v0", 1), ("other/x-v0", 1000))
     )
-    assert scaled.pop("reward_scale") == pytest.approx(plain.pop("reward_scale") / 1000)
+    assert scaled.pop("reward_scale") == pytest.approx(plain.pop("reward_scale") / 1000, rel=1e-5)
+    assert scaled.pop("reward_zero") == pytest.approx(plain.pop("reward_zero") * 1000)
     assert scaled | {"dataset": None} == plain | {"dataset": None}
 
 
@@ -183,9 +188,9 @@ def test_iqls_published_recipe_is_doubted_on_narrow_data_only(cli):
 
 def test_long_run_says_so_once(cli, monkeypatch):
     command = ["train", "bc", "--dataset", write_log(), *SMALL, "steps=30"]
-    monkeypatch.setattr(loop, "TIMED_SECONDS", 0)
+    monkeypatch.setattr(trainer, "TIMED_SECONDS", 0)
     assert "more hours" not in cli(*command).ok().err
-    monkeypatch.setattr(loop, "LONG_SECONDS", 0)
+    monkeypatch.setattr(trainer, "LONG_SECONDS", 0)
     assert cli(*command).ok().err.count("start a run with --preset auto") == 1
 
 
@@ -202,7 +207,7 @@ def test_long_run_says_so_once(cli, monkeypatch):
     ids=["sound", "climbing", "fallen", "noisy", "never learned", "wild values"],
 )
 def test_collapse_is_told_from_noise_and_shown_in_status_and_the_report(cli, returns, std, q, said):
-    run = jobs.create_run(resolve("td3bc", {"dataset": EMBEDDED_ID}), RUN)
+    run = lifecycle.create_run(resolve("td3bc", {"dataset": EMBEDDED_ID}), RUN)
     run.attempts.append({"step": 0, "device": "cpu", "threads": 1, "versions": {}, "reward_scale": 2})
     for step, value in zip((2000, 4000), returns, strict=True):
         run.metrics.append({"step": step, "eval/return": value, "eval/return_std": std, "train/q": 2.0 * q})

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from offline_rl import _doctor
-from offline_rl._train.gpus import Build, Gpu, mismatch, visible_gpus, why_gpu_is_unusable
+from offline_rl._train.device import Build, Gpu, mismatch, visible_gpus, why_gpu_is_unusable
 from tests.support.commands import run
 
 CUDA_13 = Build("2.13.0+cu130", "13.0", ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"])

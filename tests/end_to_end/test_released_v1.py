@@ -10,9 +10,12 @@ import pytest
 import torch
 
 import offline_rl
+from offline_rl._core.random import GeneratorRandom
+from offline_rl._core.tensor_files import load_tensors
 from offline_rl._launch.profile import Profile
 from offline_rl._runs.run import Run
-from offline_rl._train.checkpoints import read_checkpoint
+from offline_rl._train.building import read_checkpoint
+from offline_rl._train.learner import Learner
 from tests.support import surface
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -59,10 +62,27 @@ def assert_acts(path, observations, actions):
         np.testing.assert_allclose([policy(one) for one in observations], expected, atol=1e-5)
 
 
+def draw_as_format_1(monkeypatch, checkpoint):
+    """A resumed run now draws other batches. With the generators that it saved, it must end where the release did."""
+    saved, _ = load_tensors(checkpoint, 1)
+    rows, noise = (GeneratorRandom(torch.Generator().set_state(saved[key])) for key in ("feed.generator", "noise.cpu"))
+    update = Learner.update
+
+    def with_saved_generators(learner, *arguments):
+        learner._batches_at_once = 1
+        learner.row_stream.at = lambda _: rows
+        learner.updater.noise.in_sequence = lambda _: noise
+        update(learner, *arguments)
+
+    monkeypatch.setattr(Learner, "update", with_saved_generators)
+
+
 @pytest.mark.parametrize("name", RUNS["runs"])
-def test_every_form_acts_the_same_and_resumes_to_the_released_weights(cli, released, name):
-    expected, path = released("v1-runs")["runs"][name], Path("stopped", name)
+def test_every_form_acts_the_same_and_resumes_to_the_released_weights(cli, released, monkeypatch, name):
+    expected = released("v1-runs")["runs"][name]
+    path = Path("stopped", name)
     assert_acts(path, expected["observations"], expected["actions"])
+    draw_as_format_1(monkeypatch, Run.open(path).checkpoints()[-1])
 
     assert "Resuming at update 5" in cli("resume", path).ok().err
 

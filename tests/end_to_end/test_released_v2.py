@@ -14,7 +14,7 @@ import torch
 import offline_rl
 from offline_rl._launch.profile import Profile
 from offline_rl._runs.run import Run
-from offline_rl._train.checkpoints import read_checkpoint
+from offline_rl._train.building import read_checkpoint
 from tests.support import surface
 
 RELEASED = Path(__file__).parents[1] / "released/v2"

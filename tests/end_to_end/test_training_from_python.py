@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import offline_rl
-from offline_rl._train.loop import Loop
+from offline_rl._train.trainer import Loop
 from tests.support.runs import outcome
 
 DATASET = "builtin/hopper/medium-v0"

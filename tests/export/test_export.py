@@ -13,13 +13,14 @@ import torch
 from gymnasium import spaces
 
 import offline_rl
-from offline_rl._policy.files import card_of, read_policy, save_policy
+from offline_rl._policy.files import card_of, save_policy
 from offline_rl._runs.run import Run
 from offline_rl.algorithms import BC
 from offline_rl.nets import DeterministicActor
 from tests.support.commands import SMALL, TINY, sizes, tiny
 from tests.support.datasets import ID, box, episode, record_random, write_minari
 from tests.support.oracle import FORMS, STATEFUL, random, tensors_of
+from tests.support.runs import read_policy
 
 RUN = Path("run")
 ROWS = 37

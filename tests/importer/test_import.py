@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 import offline_rl
 from offline_rl._importer.readers import table
-from offline_rl._policy.files import read_policy
 from offline_rl._sources.fetch import fetch
 from tests.support.commands import SMALL
 from tests.support.datasets import stores
 from tests.support.logs import NAME, column, imported
+from tests.support.runs import read_policy
 
 NUMBERS = itertools.count()
 LOG = """episode,step,obs_0,obs_1,action,reward,terminated

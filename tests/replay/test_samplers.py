@@ -13,10 +13,9 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 import offline_rl
 from offline_rl._core.importance import LEAST_SCORE, downsample
-from offline_rl._replay.priorities import Priorities
-from offline_rl._replay.sum_tree import SumTree
+from offline_rl._replay.priorities import Priorities, SumTree
 from offline_rl._settings.resolve import resolve
-from offline_rl._train.jobs import create_run
+from offline_rl._train.lifecycle import create_run
 from offline_rl._train.prioritised import prioritised_losses, scores_of, td_rows
 from offline_rl.nets import Spaces
 from offline_rl.samplers import GERSampler, LaBERSampler, PERSampler, gradient_norms

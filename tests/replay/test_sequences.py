@@ -11,12 +11,10 @@ from hypothesis import strategies as st
 
 import offline_rl
 from offline_rl._core.batch import BatchSpec, as_tensordict
-from offline_rl._policy.scalers import ActionScaler, ObservationScaler
-from offline_rl._replay.experience import Experience
-from offline_rl._replay.experience_files import Step
+from offline_rl._policy.scalers import ActionScaler, ObservationScaler, Scalers
+from offline_rl._replay.online_buffer import OnlineBuffer, Step
 from offline_rl._replay.sampling import Pool, RememberingSampler
 from offline_rl._replay.transitions import BatchOptions, Transitions
-from offline_rl._replay.units import Scalers
 from offline_rl._schema.spaces import SpaceField
 from tests.support import oracle
 from tests.support.commands import tiny
@@ -29,7 +27,7 @@ def played(episodes, spec, size=100):
     observations = ObservationScaler([SpaceField(kind="box", shape=(2,))])
     actions = ActionScaler([SpaceField(kind="box", shape=(1,), low=(-1,), high=(1,))])
     options = BatchOptions(0.5, n_step=spec.chunk, longest_n_step=spec.chunk, spec=spec)
-    experience, steps = Experience(Scalers(observations, actions), options, size, Path(tempfile.gettempdir())), []
+    experience, steps = OnlineBuffer(Scalers(observations, actions), options, size, Path(tempfile.gettempdir())), []
     for number, (length, terminates) in enumerate(episodes):
         for t in range(length):
             ends, row = t == length - 1, len(steps)

@@ -11,13 +11,11 @@ from hypothesis import strategies as st
 import offline_rl
 from offline_rl._core.batch import BatchSpec, Goals, as_tensordict
 from offline_rl._policy.scalers import ObservationScaler
-from offline_rl._replay.augmentation import shifted
 from offline_rl._replay.columns import Columns
-from offline_rl._replay.experience import Experience
-from offline_rl._replay.experience_files import Step
+from offline_rl._replay.dataset import fit_scalers
+from offline_rl._replay.online_buffer import OnlineBuffer, Step
 from offline_rl._replay.returns import returns_to_go
-from offline_rl._replay.transitions import BatchOptions, Transitions
-from offline_rl._replay.units import Scalers
+from offline_rl._replay.transitions import BatchOptions, Transitions, shifted
 from offline_rl._schema.spaces import SpaceField
 from offline_rl._settings.resolve import resolve
 from offline_rl._sources.fetch import fetch
@@ -28,7 +26,7 @@ from tests.support.oracle import random
 def transitions(spec=None, **overrides):
     store, settings = fetch(ID), resolve("iql", overrides)
     columns = Columns.of(store)
-    scalers = Scalers.fitted(store.manifest, columns, None, settings.frame_stack, settings.normalize_observations)
+    scalers = fit_scalers(store.manifest, columns, None, settings.frame_stack, settings.normalize_observations)
     return Transitions(columns, scalers, BatchOptions.of(settings, store.manifest, spec or BatchSpec()))
 
 
@@ -53,7 +51,7 @@ def test_automatic_reward_scale(returns, scale):
 def test_observations_are_normalised_with_the_datasets_statistics():
     observations = np.random.default_rng(0).normal([1e5, 0], [0.5, 3], (501, 2)).astype(np.float32).astype(float)
     write_minari([episode(500, observations=observations)])
-    expected = (observations - observations[:-1].mean(0)) / (observations[:-1].std(0) + 1e-3)
+    expected = (observations - observations[:-1].mean(0)) / (observations[:-1].std(0))
 
     batch = transitions().batch(torch.arange(500))
 
@@ -103,14 +101,13 @@ def test_stacks_and_sums_equal_a_walk_along_each_episode(lengths, n_step, frames
         for n in lengths
     ]
     space = spaces.Dict(eye=spaces.Box(0, 255, (2, 3), np.uint8), x=box(1))
-    for folder in ("../minari", "experience"):
+    for folder in ("../minari", "../home", "experience"):
         shutil.rmtree(folder, ignore_errors=True)
     write_minari([episode(n, **log) for n, log in zip(lengths, logs, strict=True)], observation_space=space)
-    fetch(ID, force=True)
     spec = BatchSpec(fields=("next", "next_action", "return_to_go"))
     options = {"discount": gamma, "n_step": n_step, "reward_scale": 2, "reward_shift": 1}
     stored = transitions(spec, frame_stack=frames, normalize_observations=False, **options)
-    online, expected = Experience(stored.scalers, stored.options, size, Path("experience")), []
+    online, expected = OnlineBuffer(stored.scalers, stored.options, size, Path("experience")), []
 
     def seen(log, t):
         times = [max(t - back, 0) for back in reversed(range(frames))]
@@ -133,7 +130,7 @@ def test_stacks_and_sums_equal_a_walk_along_each_episode(lengths, n_step, frames
             online.add(Step(before, [log["actions"][t]], log["rewards"][t], *flags, after))
 
     online.save()
-    (reloaded := Experience(stored.scalers, stored.options, size, Path("experience"))).load(sum(lengths))
+    (reloaded := OnlineBuffer(stored.scalers, stored.options, size, Path("experience"))).load(sum(lengths))
     names = ["observation", "action", "next.reward", "next.observation", "next.discount", "next.action"]
     for data in (stored, online, reloaded):
         rows = data.rows_at(torch.arange(data.count))
@@ -147,8 +144,8 @@ def test_stacks_and_sums_equal_a_walk_along_each_episode(lengths, n_step, frames
 def test_ring_buffer_stays_its_size_and_resumes_from_its_newest_files(monkeypatch):
     write_minari()
     stored = transitions(normalize_observations=False, reward_scale=1)
-    monkeypatch.setattr("offline_rl._replay.experience.MOST_UNSAVED_BYTES", 50_000)
-    ring = Experience(stored.scalers, stored.options, 40, Path("experience"))
+    monkeypatch.setattr("offline_rl._replay.online_buffer.MOST_UNSAVED_BYTES", 50_000)
+    ring = OnlineBuffer(stored.scalers, stored.options, 40, Path("experience"))
     for row in range(2000):
         ring.add(Step([np.float32([row, 0])], [np.float32([0])], row, row % 3 == 2, False, [np.float32([row + 1, 0])]))
     assert len(ring.columns.reward) == 40 and len(ring.columns.following[0]) <= 32 and len(ring._unsaved) < 50
@@ -156,7 +153,7 @@ def test_ring_buffer_stays_its_size_and_resumes_from_its_newest_files(monkeypatc
     for path in sorted(Path("experience").iterdir())[1:-3]:
         path.write_bytes(b"not read")
 
-    (again := Experience(stored.scalers, stored.options, 40, Path("experience"))).load(2000)
+    (again := OnlineBuffer(stored.scalers, stored.options, 40, Path("experience"))).load(2000)
 
     batch = again.batch(again.rows_at(torch.arange(40)))
     assert sorted(batch["next.reward"].flatten().tolist()) == list(range(1960, 2000))

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from offline_rl._runs.run import Run
-from offline_rl._runs.wandb_logger import Mirror
+from offline_rl._runs.wandb_logger import WandbLogger
 from tests.support.commands import TINY, ended, started, wait_until
 from tests.support.wandb_server import offline_rows, wandb_cli
 
@@ -75,7 +75,7 @@ def interrupt(arguments, number, after_rows):
         wait_until(lambda: state.exists() and json.loads(state.read_text())["written"] > after_rows)
         process.send_signal(number)
         assert ended(process).code != 0
-    with Mirror(Run.open(RUN)).locked():  # The mirror outlives a killed run, to send its last rows.
+    with WandbLogger(Run.open(RUN)).locked():  # The mirror outlives a killed run, to send its last rows.
         return json.loads(state.read_text())["written"]
 
 

@@ -369,7 +369,7 @@ def test_status_imports_no_torch(cli):
     assert json.loads(result.out)[0]["state"] == "finished" and " torch\n" not in result.err
 
 
-def test_class_with_the_name_of_a_later_built_in_one_does_not_read_its_presets():
+def test_class_with_the_name_of_a_built_in_one_does_not_read_its_presets():
     class EDAC(algorithms.IQL):
         pass
 

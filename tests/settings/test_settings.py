@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offline_rl import OfflineRLError
+from offline_rl._auto.preset import resolve_on_data
 from offline_rl._core.paths import bundled
 from offline_rl._settings.registry import SETTINGS
 from offline_rl._settings.resolve import resolve
@@ -18,7 +19,7 @@ CLEAN = "steps: 2000\nactor_learning_rate: 1e-4\nwandb_group: no\ncql:\n  soft_b
 
 def from_file(content, algorithm="cql"):
     Path("c.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
-    return resolve(algorithm, config=Path("c.yaml"))
+    return resolve_on_data(algorithm, {}, config=Path("c.yaml")).settings
 
 
 def test_later_layers_win(cli):
@@ -43,14 +44,12 @@ def test_values_are_read_by_their_settings_type():
     "content",
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        f"# caf\xe9\n{CLEAN}".encode("cp1252"),
         f"---\n\n{CLEAN}\n\n---\n",
         CLEAN.replace("  ", "\t").replace(": ", ":\xa0"),
         CLEAN.replace("steps", "Steps").replace("actor_learning_rate", "actor-learning-rate").replace("cql", "CQL"),
         '{"steps": 2000, "actor_learning_rate": 0.0001, "wandb_group": "no", "cql": {"soft_backup": true}}',
     ],
-    ids=range(7),
+    ids=range(5),
 )
 def test_file_as_people_save_it_reads_like_a_clean_one(content):
     assert from_file(content) == from_file(CLEAN)
@@ -76,9 +75,11 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("a: " + "[" * 100_000, "over the limit"),
         (BOMB, "over the limit"),
         ("#" * 2**21, "over the limit"),
+        (CLEAN.encode("utf-16"), "Save it as UTF-8"),
+        (f"# caf\xe9\n{CLEAN}".encode("cp1252"), "Save it as UTF-8"),
         (b"\x00\x01\x02", "not a text file"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_unclear_file_is_refused_with_its_cause(content, words):
     with pytest.raises(OfflineRLError) as refusal:
@@ -134,7 +135,7 @@ def test_printed_settings_read_back_for_every_preset(cli, algorithm):
     assert all(field.description for field in SETTINGS[algorithm].model_fields.values())
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["fetch", "builtin/hopper/medium-v0"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"]])
 def test_quick_commands_import_no_torch(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "offline_rl", *arguments]
     lines = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()

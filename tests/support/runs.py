@@ -7,18 +7,24 @@ from unittest import mock
 
 import torch
 
-from offline_rl._core.tensor_files import load_tensors
 from offline_rl._envs.evaluation import Evaluator
+from offline_rl._replay.dataset import TrainingData
 from offline_rl._runs.run import Run
-from offline_rl._train.learner import Learner, TrainingData
-from offline_rl._train.requirements import store_of
+from offline_rl._train.building import read_checkpoint, saved_policy
+from offline_rl._train.learner import Learner
+from offline_rl._train.requirements import held_out_episodes, store_of
+
+
+def read_policy(path):
+    """From a file in a run's `policies` folder."""
+    return saved_policy(Run.open(path.parents[1]), path)
 
 
 def outcome(path):
     """Everything that must not depend on whether a run was interrupted."""
     files = {name: (path / name).read_bytes() for name in ("metrics.jsonl", "policies/last.safetensors")}
     files |= {file.name: file.read_bytes() for file in path.glob("policies/*")}
-    tensors, _ = load_tensors(Run.open(path).checkpoints()[-1], 2)
+    tensors, _ = read_checkpoint(Run.open(path).checkpoints()[-1])
     return files | {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
 
 
@@ -61,4 +67,5 @@ def stopping_at_evaluation(after=0):
 
 def learner_of(run):
     store = store_of(run)
-    return Learner(run, run.algorithm(), store and TrainingData(store, run.settings), torch.device("cpu"))
+    held_out = held_out_episodes(run.settings, run.record.dataset)
+    return Learner(run, run.algorithm(), store and TrainingData(store, run.settings, held_out), torch.device("cpu"))

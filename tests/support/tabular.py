@@ -5,9 +5,10 @@ import torch
 from gymnasium import spaces
 
 import offline_rl
-from offline_rl._policy.files import card_of, read_policy, save_policy
+from offline_rl._policy.files import card_of, save_policy
 from tests.support.datasets import ID, episode, write_minari
 from tests.support.oracle import tensors_of
+from tests.support.runs import read_policy
 
 
 def write_tabular(moves, rewards, behaviour, episodes=60, steps=40):

@@ -45,7 +45,7 @@ def test_samplers_and_precisions_train_as_on_the_cpu(cli, option):
 
 
 def test_prefetched_data_trains_as_on_the_cpu(cli, monkeypatch):
-    monkeypatch.setattr(population, "fits_on", lambda *_: False)
+    monkeypatch.setattr(population, "gpu_memory", lambda _: 2**26)
     assert_trains_as_on_the_cpu(cli, "iql", *TINY, "--seeds", "0-2")
 
 

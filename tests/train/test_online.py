@@ -8,13 +8,12 @@ import pytest
 import torch
 
 import offline_rl
-from offline_rl._replay.experience_files import saved_steps
+from offline_rl._replay.online_buffer import saved_steps
 from offline_rl._report.provenance import reproducing_command
 from offline_rl._runs.run import Run
 from offline_rl._settings.resolve import resolve
 from offline_rl._sources.fetch import fetch
-from offline_rl._train.finetuning import create_finetuning
-from offline_rl._train.jobs import create_run
+from offline_rl._train.lifecycle import create_finetuning, create_run
 from tests.support.commands import SMALL, tiny
 from tests.support.datasets import ID, record_random, write_minari
 from tests.support.oracle import random
@@ -78,7 +77,7 @@ def test_old_experience_leaves_the_window_and_epsilon_falls(counter):
     learner.algorithm.critics.body.layers[-1].bias.data[0, 0, 1] = 1e4
     for step in range(230):
         learner.update(step + 1)
-    experience = learner.explorer.experience
+    experience = learner.explorer.buffer
     assert experience.sample(5000, random())["observation"].unique().tolist() == list(range(180, 230))
     assert learner.sampler.candidates(random(), 1)[0]["observation"].min() >= 180
     experience.save()
@@ -106,7 +105,7 @@ def test_fine_tuning_starts_from_the_runs_weights_and_mixes_the_two_sources(cli)
     run = create_finetuning(Run.open(Path("start")), {"offline_fraction": 0.25, "warmup_env_steps": 0}, None, None)
     learner = learner_of(run)
     learner.update(1)
-    only_new = learner.explorer.experience.batch(torch.tensor([0]))["observation"]
+    only_new = learner.explorer.buffer.batch(torch.tensor([0]))["observation"]
     assert (learner.sampler.uniform(random())["observation"] == only_new).all(dim=1).tolist() == [False] * 4 + [
         True
     ] * 12

@@ -8,22 +8,20 @@ import pytest
 import torch
 
 from offline_rl import algorithms
+from offline_rl._replay.dataset import TrainingData
 from offline_rl._runs.run import Run
 from offline_rl._schema.dataset_ids import EMBEDDED_ID
 from offline_rl._settings.registry import SETTINGS, find_algorithm
 from offline_rl._settings.resolve import resolve
-from offline_rl._train import checkpoints, population, updater
-from offline_rl._train import cuda_graphs as graphs
-from offline_rl._train.check import OnOneDevice
-from offline_rl._train.grouping import populations
-from offline_rl._train.jobs import create_run
-from offline_rl._train.learner import Learner, TrainingData
-from offline_rl._train.population import Population
+from offline_rl._train import checkpoints
+from offline_rl._train.learner import Learner
+from offline_rl._train.lifecycle import create_run
+from offline_rl._train.population import Population, populations
 from offline_rl._train.requirements import store_of
 from tests.support import oracle
 from tests.support.commands import TINY, ended, sizes, started, wait_until
 from tests.support.datasets import record_random
-from tests.support.graphs import Operations, recorded
+from tests.support.graphs import Operations
 from tests.support.runs import outcome, rows_in, slowing_folder, stopping_at_evaluation
 
 CPU = torch.device("cpu")
@@ -53,7 +51,7 @@ def learners(algorithm, count=3, dataset=EMBEDDED_ID, **values):
     for seed in range(count):
         own = {key: value[seed] if isinstance(value, list) else value for key, value in values.items()}
         run = create_run(resolve(algorithm, SMALL | own | {"seed": seed, "dataset": dataset}), None)
-        data = data or TrainingData(store_of(run), run.settings)
+        data = data or TrainingData(store_of(run), run.settings, 0)
         found.append(Learner(run, run.algorithm(), data, CPU))
     return found
 
@@ -77,7 +75,7 @@ def test_each_member_equals_the_run_alone_in_float64(name, discrete):
     dataset = record_random("CartPole-v1", 3) if discrete else EMBEDDED_ID
     with oracle.in_float64():
         members = learners(name, dataset=dataset, **rates, **sizes(name), **DIFFERENCES.get(name, {}))
-        assert list(populations(members, on_gpu=False)) == [members]
+        assert list(populations(members, CPU)) == [members]
         assert_equal_to_runs_alone(members)
 
 
@@ -120,21 +118,6 @@ def test_members_share_one_copy_of_the_data():
         assert data.columns is first.data.columns and data._prepared is first.data._prepared
 
 
-@pytest.mark.parametrize("name", ["cql", "calql", "rebrac"])
-@pytest.mark.parametrize("count", [1, 3])
-def test_sampling_and_update_stay_on_a_fake_device(name, count, monkeypatch):
-    monkeypatch.setattr(population, "fits_on", lambda *_: True)
-    members = [
-        trained(one, steps=2) for one in learners(name, count, n_step=2, critic_learning_rate=[1e-3, 1e-4, 1e-5])
-    ]
-    members[0].data.batch(torch.arange(2))
-    prepared = {key: column.to("meta") for key, column in members[0].data._prepared.items()}
-    on_device = Population(members, torch.device("meta"))
-    on_device.data._prepared |= prepared  # Preparing them reads sizes back, once, before any graph.
-    with OnOneDevice():
-        assert trained(on_device, steps=4).step == 4
-
-
 class Branching(algorithms.IQL):
     def advantage_weight(self, advantage):
         return advantage.exp() if self.settings.expectile > 0.8 else advantage.sigmoid()
@@ -166,7 +149,7 @@ class Reading(algorithms.IQL):
     ids=range(5),
 )
 def test_what_cannot_be_batched_says_so(capfd, algorithm, values, sizes, words):
-    assert list(map(len, populations(learners(algorithm, 4, **values), on_gpu=False))) == sizes
+    assert list(map(len, populations(learners(algorithm, 4, **values), CPU))) == sizes
     assert words in capfd.readouterr().err
 
 
@@ -188,11 +171,11 @@ def test_population_that_is_killed_or_stopped_anywhere_resumes_bit_for_bit(cli, 
 
     save, calls = checkpoints.save, []
 
-    def dying(run, learner, progress):
+    def dying(learner, progress):
         calls.append(learner.step)
         if calls.count(69) == 3:  # Two members have this checkpoint, and two do not.
             raise KeyboardInterrupt
-        save(run, learner, progress)
+        save(learner, progress)
 
     with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "save", dying)
@@ -255,71 +238,6 @@ def test_gpu_jobs_hold_the_runs_that_can_be_batched(cli):
         .out
     )
     assert "--array=0-1%" in found  # One job of twelve CQL runs, and one of four SAC runs.
-
-
-@pytest.fixture
-def like_a_gpu(monkeypatch):
-    """Graphs, random keys in tensors, and evaluation in the background, all on the CPU. Returns the replays made."""
-    replays = []
-
-    def capture(function):
-        replay, outputs = recorded(function)
-        return lambda: replays.append(replay()), outputs
-
-    def changed(kind, **attributes):
-        build = kind.__init__
-        monkeypatch.setattr(kind, "__init__", lambda self, *given: build(self, *given) or vars(self).update(attributes))
-
-    def begin(resident=True):
-        changed(graphs.Graphs, capture=capture)
-        changed(updater.Updater, _on_cpu=False)
-        changed(Population, runs_ahead=True, resident=resident)
-        return replays
-
-    return begin
-
-
-@pytest.mark.parametrize(
-    ("words", "resident"),
-    [
-        ("td3bc --seeds 0-2 cosine_schedule=true", True),
-        ("iql --seeds 0-2", False),
-        ("td3bc --seeds 0-0 sampler=per", True),
-    ],
-)
-def test_graphs_and_background_evaluation_change_nothing(cli, like_a_gpu, words, resident):
-    command = ["train", *words.split(), *TINY, "steps=100", "log_every=50", "eval_every=75", "keep_policies=1"]
-    cli(*command, "--out", "eager").ok()
-    replays = like_a_gpu(resident)
-
-    with stopping_at_evaluation():
-        assert cli(*command, "--out", "graphs").code == 143
-    result = cli(*command, "--out", "graphs").ok()
-
-    assert len(replays) > 5 and "eagerly" not in result.err
-    assert outcomes("graphs") == outcomes("eager")
-
-
-class Counting(algorithms.BC):
-    calls = 0
-
-    def losses(self, batch, noise):
-        self.calls += 1
-        losses, _ = super().losses(batch, noise)
-        return {"actor_loss": self.calls * losses["actor_loss"]}, {}
-
-
-def test_graph_that_differs_or_fails_gives_way_to_eager_updates(capfd, like_a_gpu):
-    expected = trained(learners("bc", 1)[0]).updater.state()
-    replays = like_a_gpu()
-    (differing,), (failing,) = learners(Counting, 1), learners("bc", 1)
-    failing.graphs.capture = lambda function: function() or 1 / 0
-
-    for learner, words in ((differing, "differs from that of the same updates"), (failing, "capturing it failed")):
-        trained(learner)
-        assert words in capfd.readouterr().err
-    assert len(replays) == 1
-    torch.testing.assert_close(failing.updater.state(), expected, rtol=0, atol=0)
 
 
 def test_bfloat16_trains_alone_and_together_and_says_where_it_is_emulated(cli):

@@ -11,14 +11,14 @@ from gymnasium import spaces
 
 import offline_rl
 from offline_rl._core.tensor_files import load_tensors
-from offline_rl._policy.files import read_policy
 from offline_rl._runs.run import Run
-from offline_rl._settings.registry import LATER_NAMES
 from tests.support.commands import SMALL, TINY, tiny
 from tests.support.datasets import ID, box, edit_metadata, episode, flip_byte, write_minari
 from tests.support.oracle import FORMS
+from tests.support.runs import read_policy
 
 RUN = Path("run")
+LARGER = ("sacn", "edac", "dt", "fql", "gcbc", "gciql", "dreamer", "efficientzero")
 
 
 def write_pendulum(**options):
@@ -28,7 +28,7 @@ def write_pendulum(**options):
 
 @pytest.mark.parametrize(
     ("name", "discrete"),
-    [(name, discrete) for name, discrete in FORMS if name not in LATER_NAMES or (discrete and "gc" not in name)],
+    [(name, discrete) for name, discrete in FORMS if name not in LARGER or (discrete and "gc" not in name)],
 )
 def test_run_folder_holds_everything_and_can_be_moved(cli, name, discrete):
     result = cli("train", *tiny(name, discrete), "--steps", 25, "log_every=10", "eval_every=8", "--json").json()
@@ -144,7 +144,7 @@ def test_divergence_ends_the_run_and_keeps_the_last_good_checkpoint(cli):
 
     run = Run.open(RUN)
     result.refused("td_loss is not finite", str(run.checkpoints()[-1]))
-    tensors, record = load_tensors(run.checkpoints()[-1], 2)
+    tensors, record = load_tensors(run.checkpoints()[-1], 3)
     assert record["step"] > 0 and all(tensor.isfinite().all() for tensor in tensors.values())
     assert run.status().state == "failed" and "diverged" in run.status().reason
 
@@ -198,5 +198,5 @@ def test_eval_refuses_what_is_not_a_whole_run(cli):
     cli("train", "iql", *TINY, "steps=1", "--out", RUN).ok()
     flip_byte(RUN / "policies/last.safetensors", -5)
     cli("eval", RUN).refused("last.safetensors is damaged")
-    (RUN / "run.json").write_text('{"format_version": 3}')
-    cli("eval", RUN).refused("format version 3", "Upgrade")
+    (RUN / "run.json").write_text('{"format_version": 4}')
+    cli("eval", RUN).refused("format version 4", "Upgrade")

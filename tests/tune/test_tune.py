@@ -9,11 +9,10 @@ import yaml
 
 import offline_rl
 from offline_rl._ope import model_based
-from offline_rl._policy.files import read_policy
 from offline_rl._runs.run import Run
 from tests.support.datasets import ID, episode, record_random, write_minari
 from tests.support.results import write_namesakes
-from tests.support.runs import learner_of, stopping_at_evaluation
+from tests.support.runs import learner_of, read_policy, stopping_at_evaluation
 from tests.support.sweeps import put_on_path, snapshot
 
 TINY = ["hidden_width=8", "batch_size=16"]

@@ -1,0 +1,73 @@
+"""Whether a user's algorithm trains its critics on other rewards than the batch's.
+
+Multi-step returns, bounds on values and a sampler's rows are all made from the logged rewards, and would be wrong then.
+"""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import torch
+
+from offline_rl._core.batch import Rows, as_tensordict
+from offline_rl._core.random import Stream
+from offline_rl._replay.columns import Columns
+from offline_rl._replay.dataset import fit_scalers
+from offline_rl._replay.transitions import BatchOptions, Transitions
+from offline_rl._schema.manifest import Manifest
+from offline_rl._settings.registry import entry_of
+from offline_rl._settings.schema import Settings
+from offline_rl._sources.fetch import fetch
+from offline_rl.algorithms.base import CriticAlgorithm, annotated, form_for
+
+FITTED_ROWS = 4096
+
+
+@dataclasses.dataclass
+class RewardUse:
+    replaced: bool = False
+    replaced_before_td_target: bool = False
+    """A sampler calls `td_target` on rows of its own, so it would miss these."""
+    keeps_logged_returns: bool = False
+    """Whether the batch's `return_to_go` still sums the logged rewards."""
+
+
+def reward_use(settings: Settings, dataset: Manifest) -> RewardUse:
+    """Found by one update's losses on steps that all terminate, where a TD target is the reward alone."""
+    entry = entry_of(settings)
+    use = RewardUse()
+    if not (entry.code and dataset.episodes):
+        return use
+    # Any mistake in the algorithm is for training to name.
+    with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():
+        columns = Columns.of(fetch(dataset.dataset_id))
+        rows = Stream(2).at(0).integers(dataset.transitions, FITTED_ROWS)
+        scalers = fit_scalers(dataset, columns, rows, settings.frame_stack, settings.normalize_observations)
+        uniform = settings.model_copy(update={"sampler": "uniform"})
+        algorithm = form_for(entry.algorithm, scalers.spaces.discrete)(uniform, scalers.spaces)
+        if isinstance(algorithm, CriticAlgorithm):
+            data = Transitions(columns, scalers, BatchOptions.of(settings, dataset, algorithm.needs))
+            _watch_losses(algorithm, data.sample(settings.batch_size, Stream(0).at(0)), use)
+    return use
+
+
+def _watch_losses(algorithm: CriticAlgorithm, rows: Rows, use: RewardUse) -> None:
+    random = Stream(1).at(0)
+    rewards = 10 * random.normal(*rows["next.reward"].shape)
+    rows |= {"next.reward": rewards.clone(), "next.discount": 0 * rewards, "next.terminated": rewards.isfinite()}
+    returns = rows.get("return_to_go", rewards).clone()
+    td_target = algorithm.td_target
+
+    def watched_td_target(batch: Any, noise: Any) -> torch.Tensor:
+        target = td_target(batch, noise)
+        if batch["next", "reward"].shape == rewards.shape:
+            use.replaced |= bool(((target - rewards[..., 0]).abs() > 1e-4).any())
+            use.replaced_before_td_target |= not torch.equal(batch["next", "reward"], rewards)
+            use.keeps_logged_returns |= "return_to_go" in rows and torch.equal(batch["return_to_go"], returns)
+        return target
+
+    batch = as_tensordict(annotated(algorithm, rows, random))
+    use.replaced = use.replaced_before_td_target = not torch.equal(batch["next", "reward"], rewards)
+    vars(algorithm)["td_target"] = watched_td_target
+    with torch.enable_grad():
+        list(algorithm.losses(batch, algorithm.draw_noise(batch, random)))  # It may be a generator.

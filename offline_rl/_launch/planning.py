@@ -1,1 +1,0 @@
-from offline_rl._launch.plan import default_folder  # noqa: F401  # ALIAS

@@ -1,1 +1,0 @@
-from offline_rl._launch.local import train_here  # noqa: F401  # ALIAS
