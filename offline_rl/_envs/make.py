@@ -142,9 +142,9 @@ def preprocessed(spec: Spec, settings: Settings, training: bool = False) -> Spec
         every_frame = spec["kwargs"] | {"frameskip": 1, "repeat_action_probability": 0}
         spec = spec | {"kwargs": every_frame, "max_episode_steps": ATARI_FRAMES}
         frames = {"frame_skip": settings.action_repeat, "screen_size": settings.atari_screen}
-        colour = {"grayscale_obs": False} if getattr(settings, "atari_colour", False) else {"grayscale_newaxis": True}
+        colour = {"grayscale_obs": False} if settings.atari_colour else {"grayscale_newaxis": True}
         wrappers["AtariPreprocessing"] = frames | colour
-        if training and getattr(settings, "atari_clip_rewards", True):
+        if training and settings.atari_clip_rewards:
             wrappers["ClipReward"] = {"min_reward": -1, "max_reward": 1}
     elif hasattr(gym.wrappers, "RepeatAction"):
         wrappers["RepeatAction"] = {"num_repeats": settings.action_repeat}
