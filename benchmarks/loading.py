@@ -6,6 +6,7 @@ The peers run on the smallest size only, since they hold everything in memory.
 """
 
 import argparse
+import math
 import os
 import shutil
 import subprocess
@@ -34,15 +35,13 @@ before, start, cpu = megabytes("VmRSS"), time.perf_counter(), time.process_time(
 {work}
 print(f"{{time.perf_counter() - start:.1f}} | {{time.process_time() - cpu:.1f}} | {{megabytes('VmHWM') - before:.0f}}")
 """
-OURS = """
-from offline_rl._sources.fetch import fetch
-from offline_rl._importer.importing import import_log
-"""
+# Every loader here needs torch, so its import counts for none of them.
+OURS = "import tensordict; from offline_rl import fetch, import_log"
 JOBS = {
     "`fetch`, Minari HDF5": (OURS, f"fetch({ID!r})"),
-    "`import`, Parquet": (OURS, "import_log('log', 'log.parquet', {}, force=True)"),
-    "`import`, CSV": (OURS, "import_log('log', 'log.csv', {}, force=True)"),
-    "`import`, CSV of a fifth as many one-step episodes": (OURS, "import_log('log', 'single.csv', {}, force=True)"),
+    "`import`, Parquet": (OURS, "import_log('log', 'log.parquet')"),
+    "`import`, CSV": (OURS, "import_log('log', 'log.csv')"),
+    "`import`, CSV of a fifth as many one-step episodes": (OURS, "import_log('log', 'single.csv')"),
 }
 PEERS = {
     "Minari, reading only": ("import minari, h5py", f"for _ in minari.load_dataset({ID!r}).iterate_episodes(): pass"),
@@ -56,7 +55,8 @@ PEERS = {
 
 def write_inputs(steps: int) -> None:
     """The same episode over and over: as a Minari dataset, as Parquet and as CSV."""
-    rng, count = np.random.default_rng(0), -(-steps // EPISODE_STEPS)
+    rng = np.random.default_rng(0)
+    count = math.ceil(steps / EPISODE_STEPS)
     last = np.arange(EPISODE_STEPS) == EPISODE_STEPS - 1
     episode = EpisodeBuffer(
         observations=rng.normal(size=(EPISODE_STEPS + 1, 11)).round(6),
@@ -95,7 +95,8 @@ def main() -> None:
             write_inputs(steps)
             peers = PEERS if steps == min(args.steps) and not args.no_peers else {}
             for name, (imports, work) in (JOBS | peers).items():
-                if python := args.d3rlpy_python if name == "d3rlpy" else sys.executable:
+                python = args.d3rlpy_python if name == "d3rlpy" else sys.executable
+                if python:
                     code = MEASURE.format(imports=imports, work=work)
                     result = subprocess.run([python, "-c", code], capture_output=True, text=True)
                     figures = (result.stderr if result.returncode else result.stdout).splitlines()[-1]

@@ -1,109 +1,145 @@
 """A log's clock or step counter: its usual step, its gaps, and where it is set back."""
 
+import dataclasses
 import re
 
 import numpy as np
 
 from offline_rl._importer.options import SECONDS, Period
-from offline_rl._importer.times import TimeReader
+from offline_rl._importer.times import TimeColumn, TimeKind
 from offline_rl._store.source import BadData
 
-HOUR, DAY = 3600, 86400
-_UNITS = {"hour": "h", "day": "D", "month": "M", "year": "Y"}
+HOUR = 3600
+DAY = 86400
+_NUMPY_UNITS = {"hour": "h", "day": "D", "month": "M", "year": "Y"}
 
 
+@dataclasses.dataclass(frozen=True)
 class Clock:
-    def __init__(self, role: str, reader: TimeReader, sample: np.ndarray, max_gap: str | None = None) -> None:
-        self.role, self.name, self.kind, self._reading = role, reader.name, reader.kind, reader.reading()
-        self.may_be_set_back = True
-        times = self.times(sample)
-        self.first = float(np.fmin.reduce(times))
-        self.whole = not np.nan_to_num(times % 1).any()
-
-        same = np.diff(sample["episode"]) == 0
-        order = np.lexsort((times, sample["episode"]))
-        in_order = np.diff(times[order])[np.diff(sample["episode"][order]) == 0]
-        self.repeats = bool((in_order == 0).any())
-        """Whether a time occurs twice under one label."""
-        ticks = np.diff(times)[same]
-        self.tie_share = float((ticks == 0).mean()) if len(ticks) else 0.0
-        # Times that start again with each episode say nothing once they are sorted together.
-        ticks = ticks[ticks > 0] if (ticks < 0).sum() * 4 <= (ticks > 0).sum() else in_order[in_order > 0]
-        self.usual = float(np.quantile(ticks, 0.5, method="lower")) if len(ticks) else 0.0
-        self.is_counter = self.usual == 1 and not (ticks % 1).any()
-
-        ratios = ticks / (self.usual or 1)
-        on_the_beat = (abs(ratios - ratios.round()) < 0.25) & (ratios > 0.5)
-        self.is_regular = self.is_counter or bool(
-            len(ticks) and (abs(ratios - 1) < 0.25).mean() >= 0.6 and (on_the_beat | (ratios > 5)).mean() >= 0.98
-        )
-        long = float(np.quantile(ticks, 0.9, method="lower")) if len(ticks) else np.inf
-        self.suspect, self.limit = (1.5 * self.usual,) * 2 if self.is_regular else (3 * long, 30 * long)
-        self._limit_is_given = max_gap is not None
-        if max_gap is not None:
-            self.suspect = self.limit = self._duration(max_gap)
+    role: str
+    name: str
+    kind: TimeKind | None
+    reading: int
+    start: float
+    usual_step: float
+    is_whole: bool
+    is_counter: bool
+    is_regular: bool
+    repeats: bool
+    """Whether a time occurs twice under one label."""
+    tie_share: float
+    """The share of the rows that have the time of the row before."""
+    long_step: float
+    """The 90th percentile of the steps."""
+    max_gap: float | None
+    may_be_set_back: bool = True
 
     def times(self, records: np.ndarray) -> np.ndarray:
-        return records[self.role][:, self._reading]
+        return records[self.role][:, self.reading]
 
     def is_past_start(self, records: np.ndarray) -> np.ndarray:
-        return self.times(records) >= self.first + (self.usual or np.inf)
+        return self.times(records) >= self.start + (self.usual_step or np.inf)
 
-    def ticks(self, records: np.ndarray) -> np.ndarray:
-        """From each row to the next, as it really passed."""
-        ticks = np.diff(self.times(records))
-        return ticks + self.set_back(records) * (HOUR if self.kind == "date" else DAY)
+    def steps(self, records: np.ndarray) -> np.ndarray:
+        """The time that really passed from each row to the next."""
+        return np.diff(self.times(records)) + self.is_set_back(records) * (HOUR if self.kind == "date" else DAY)
 
-    def set_back(self, records: np.ndarray) -> np.ndarray:
-        """Where a time of day passes midnight, or a local clock leaves summer time."""
+    def is_set_back(self, records: np.ndarray) -> np.ndarray:
+        """Between which rows a time of day passes midnight, or a local clock leaves summer time."""
         times = self.times(records)
-        ticks, found = np.diff(times), np.zeros(len(times) - 1, bool)
+        steps = np.diff(times)
         if self.may_be_set_back and self.kind == "time of day":
-            return ticks < -DAY / 2
-        if self.may_be_set_back and self.kind == "date" and self.usual <= HOUR:
-            fits = abs(ticks + HOUR - self.usual) < self.usual / 2 if self.is_regular else (ticks > -HOUR) & (ticks < 0)
-            at = np.flatnonzero(fits & (ticks <= 0))
-            found[at] = self.on_change_night(times[at + 1])
-        return found
+            return steps < -DAY / 2
+        set_back = np.zeros(len(steps), bool)
+        if self.may_be_set_back and self.kind == "date" and self.usual_step <= HOUR:
+            if self.is_regular:
+                set_back = (steps <= 0) & (abs(steps + HOUR - self.usual_step) < self.usual_step / 2)
+            else:
+                set_back = (steps > -HOUR) & (steps < 0)
+            set_back[set_back] = self.is_change_night(times[1:][set_back])
+        return set_back
 
-    def on_change_night(self, times: np.ndarray) -> np.ndarray:
+    def is_change_night(self, times: np.ndarray) -> np.ndarray:
         """Clocks go back early on a Sunday, in the autumn of either hemisphere."""
         months = times.astype("datetime64[s]").astype("datetime64[M]").astype(int) % 12 + 1
         is_sunday = (times // DAY + 3) % 7 == 6
         return is_sunday & (times % DAY <= 4 * HOUR) & np.isin(months, (3, 4, 9, 10, 11)) & (self.kind == "date")
 
-    def gaps(self, ticks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where rows are surely missing, and where else they may be."""
-        sure = ticks > self.limit
-        if self.is_regular and not self.is_counter and not self._limit_is_given and len(ticks) > 3:
-            # Four equal steps in a row are a slower rate of logging.
-            equal = abs(np.diff(ticks)) < 0.25 * self.usual
-            sure &= np.convolve(equal[:-2] & equal[1:-1] & equal[2:], np.ones(4)) == 0
-        return sure, (ticks > self.suspect) & ~sure
+    def gaps(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """In which steps rows are surely missing, and in which they may be."""
+        if self.max_gap is not None:
+            return steps > self.max_gap, steps > self.max_gap
+        if not self.is_regular:
+            return steps > 30 * self.long_step, steps > 3 * self.long_step
+        is_long = steps > 1.5 * self.usual_step
+        if self.is_counter or len(steps) <= 3:
+            return is_long, is_long
+        # Four equal steps in a row are a slower rate of logging.
+        equal = abs(np.diff(steps)) < 0.25 * self.usual_step
+        is_slower_rate = np.convolve(equal[:-2] & equal[1:-1] & equal[2:], np.ones(4)) > 0
+        return is_long & ~is_slower_rate, is_long
 
     def periods(self, records: np.ndarray, period: Period) -> np.ndarray:
         """The number of the hour, day, week, month or year that each row is in."""
-        times = self.times(records)
-        scale = next((s for s in (1, 1e3, 1e6, 1e9) if self.kind == "number" and 3e8 < self.first / s < 5e9), 1)
-        if self.kind != "date" and not 3e8 < self.first / scale < 5e9:
-            raise BadData(
-                f"`--cut {period}` needs dates, and {self.name!r} holds none", "Cut by length, as in --cut 96."
-            )
+        # Numbers are dates if they count seconds, or thousandths and so on, since 1970.
+        scales = (
+            [1] if self.kind == "date" else [scale for scale in (1, 1e3, 1e6, 1e9) if 3e8 < self.start / scale < 5e9]
+        )
+        if not scales:
+            fix = "Cut by length, as in --cut 96."
+            raise BadData(f"`--cut {period}` needs dates, and {self.name!r} holds none", fix)
+        seconds = self.times(records) // scales[0]
         if period == "week":
-            return (times / scale // DAY + 3) // 7
-        return (times // scale).astype("datetime64[s]").astype(f"datetime64[{_UNITS[period]}]")
+            return (seconds // DAY + 3) // 7
+        return seconds.astype("datetime64[s]").astype(f"datetime64[{_NUMPY_UNITS[period]}]")
 
-    def span(self, amount: float) -> str:
+    def describe(self, span: float) -> str:
         if self.kind == "number":
-            return f"{amount:.6g}"
-        unit = next((unit for unit in ("d", "h", "min") if amount >= SECONDS[unit]), "s")
-        return f"{amount / SECONDS[unit]:.4g} {unit}"
+            return f"{span:.6g}"
+        unit = next((unit for unit in ("d", "h", "min") if span >= SECONDS[unit]), "s")
+        return f"{span / SECONDS[unit]:.4g} {unit}"
 
-    def _duration(self, text: str) -> float:
-        if text == "none":
-            return np.inf
-        number, unit = re.findall(r"([\d.]+)\s*(\w*)", text)[0]
-        if bool(unit) == (self.kind == "number"):
-            form = "a number in its own units" if unit else "a unit, as in 90s, 15min, 2h or 3d"
-            raise BadData(f"--max-gap {text} does not fit {self.name!r}", f"Give it {form}.")
-        return float(number) * SECONDS.get(unit, 1)
+
+def measure_clock(role: str, column: TimeColumn, sample: np.ndarray, max_gap: str | None) -> Clock:
+    reading = column.reading()
+    times = sample[role][:, reading]
+    labels = sample["episode"]
+    logged_steps = np.diff(times)[np.diff(labels) == 0]
+    order = np.lexsort((times, labels))
+    sorted_steps = np.diff(times[order])[np.diff(labels[order]) == 0]
+    # Times that start again with each episode say nothing once they are sorted together.
+    mostly_rises = (logged_steps < 0).sum() * 4 <= (logged_steps > 0).sum()
+    steps = logged_steps[logged_steps > 0] if mostly_rises else sorted_steps[sorted_steps > 0]
+    usual_step, long_step = np.quantile(steps, [0.5, 0.9], method="lower").tolist() if len(steps) else (0.0, np.inf)
+    is_counter = usual_step == 1 and not (steps % 1).any()
+    return Clock(
+        role,
+        column.name,
+        column.kind,
+        reading,
+        start=float(np.fmin.reduce(times)),
+        usual_step=usual_step,
+        is_whole=not np.nan_to_num(times % 1).any(),
+        is_counter=is_counter,
+        is_regular=is_counter or (usual_step > 0 and _keeps_a_beat(steps / usual_step)),
+        repeats=bool((sorted_steps == 0).any()),
+        tie_share=float((logged_steps == 0).mean()) if len(logged_steps) else 0.0,
+        long_step=long_step,
+        max_gap=None if max_gap is None else _duration(max_gap, column),
+    )
+
+
+def _keeps_a_beat(beats: np.ndarray) -> bool:
+    """Whether most steps take one beat, and nearly all of the others a whole number of beats or a long pause."""
+    on_the_beat = (abs(beats - beats.round()) < 0.25) & (beats > 0.5)
+    return bool((abs(beats - 1) < 0.25).mean() >= 0.6 and (on_the_beat | (beats > 5)).mean() >= 0.98)
+
+
+def _duration(text: str, column: TimeColumn) -> float:
+    if text == "none":
+        return np.inf
+    number, unit = re.findall(r"([\d.]+)\s*(\w*)", text)[0]
+    if bool(unit) == (column.kind == "number"):
+        form = "a number in its own units" if unit else "a unit, as in 90s, 15min, 2h or 3d"
+        raise BadData(f"--max-gap {text} does not fit {column.name!r}", f"Give it {form}.")
+    return float(number) * SECONDS.get(unit, 1)

@@ -1,7 +1,9 @@
-"""Making stores from the user's own files, tables and arrays."""
+"""One import, from its arguments to a store: where the data comes from, and what it may add to or replace."""
 
+import contextlib
+import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,213 +11,241 @@ import numpy as np
 
 from offline_rl._core.console import note
 from offline_rl._core.errors import OfflineRLError
-from offline_rl._core.files import sha256_of
+from offline_rl._core.lists import abbreviated
 from offline_rl._envs.make import registered_spec
-from offline_rl._importer.appending import AppendedSource
-from offline_rl._importer.options import FILE_NAME, Options, as_yaml, flag, read_choices
+from offline_rl._importer import appending
+from offline_rl._importer.columns import assign_roles
+from offline_rl._importer.options import IMPORT_FILE, ImportFile, ImportOptions, choices_of, flag, parse_options
+from offline_rl._importer.overlaps import holds_all
+from offline_rl._importer.pipeline import Stored, read_log
 from offline_rl._importer.readers.arrays import FrameTable, MemoryTable
-from offline_rl._importer.readers.files import find_files, minari_folder, open_files, short_names
+from offline_rl._importer.readers.files import find_files, hashes_of, minari_folder, open_table, short_names
 from offline_rl._importer.readers.hdf5 import FlatTable
-from offline_rl._importer.readers.table import Table, listed
-from offline_rl._importer.source import TableSource
-from offline_rl._schema import codec as coding
-from offline_rl._schema.dataset_ids import require_own_name
+from offline_rl._importer.readers.table import Table, Tables, listed, naming_file
+from offline_rl._importer.rows import RowFile
+from offline_rl._schema import codec
 from offline_rl._sources import d4rl, ogbench
 from offline_rl._sources.minari_reader import MinariSource, file_hashes
-from offline_rl._store.integrity import require_whole
 from offline_rl._store.minari_spaces import described, parse_space, with_bounds
 from offline_rl._store.source import BadData, Source
-from offline_rl._store.staging import create
-from offline_rl._store.store import STEPS, Store, column_names, store_path
+from offline_rl._store.staging import create, why_only_copy
+from offline_rl._store.store import STEPS, Store, column_names, store_path, unchecked_manifest
 
-# How a file is written may change from week to week; what its values mean may not.
-_FREE_IN_AN_APPEND = ("decimal", "sheet", "time_format", "missing", "drop_invalid", "max_gap", "split_at_jumps")
 _FOR_MINARI = ("infos", "drop_invalid", "action_bounds")
 
 
-def import_log(name: str | None, log: Any, choices: Mapping[str, Any], force: bool) -> Store:
-    """`log` is a path, a list of paths, a DataFrame or a mapping. `choices` may hold `config` and `append` too."""
-    choices = {key: value for key, value in choices.items() if value is not None}
-    append, config = choices.pop("append", False), choices.pop("config", None)
-    log = [log] if isinstance(log, str | os.PathLike) else [] if log is None else log
-    if config:
-        saved_name, saved_files, saved = read_choices(Path(config))
-        name, choices = name or saved_name, saved | choices
-        log = saved_files if isinstance(log, list) and not log else log
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    name: str
+    options: ImportOptions
+    paths: Sequence[Path]
+    table: Any
+    """A DataFrame or a mapping of columns, if there are no paths."""
+    append: bool
+    yes: bool
+
+
+def import_log(
+    name: str | None, log: Any, choices: Mapping[str, Any], *, config: Path | None, append: bool, force: bool, yes: bool
+) -> Store:
+    """`log` is a path, a list of paths, a DataFrame or a mapping; or None, to take the files that `config` lists."""
+    saved = ImportFile.read(config) if config else ImportFile(None, [], {})
+    options = parse_options(saved.choices | {key: value for key, value in choices.items() if value is not None})
+    if log is None:
+        log = saved.files
+    elif isinstance(log, str | os.PathLike):
+        log = [log]
     is_files = isinstance(log, list | tuple) and all(isinstance(path, str | os.PathLike) for path in log)
-    name = name or (ogbench.name_of(Path(log[0])) if is_files and len(log) == 1 else None)
-    if not name or (is_files and not log):
+    given = [Path(path) for path in log] if is_files else []
+    name = name or saved.name or (ogbench.name_of(given[0]) if len(given) == 1 else None)
+    if not name or (is_files and not given):
         lacking = "the log's files" if name else "the new dataset's ID with --name"
         raise OfflineRLError(f"Give {lacking}, or a --config file that holds it.")
     if append and force:
         raise OfflineRLError("--append adds to a store, and --force replaces it. Pass one of them.")
-    job = _Import(name, Options.chosen(choices), force, append)
+
+    request = _Request(name, options, find_files(given), log, append, yes)
+    action = f"import {abbreviated(request.paths, 3) or 'the table'}"
+    store = create(
+        name,
+        lambda scratch: _source(request, scratch),
+        action,
+        force=force or append,
+        drop_invalid=options.drop_invalid,
+    )
     if is_files:
-        return job.of_files(find_files(list(map(Path, log))))
-    return job.of_table(lambda: MemoryTable(_flattened(log)) if isinstance(log, Mapping) else FrameTable(log), "table")
+        note("\n".join(["The first transitions, as read:", *_first_transitions(store)]))
+        if (store.path / IMPORT_FILE).exists() and (not append or _sources_hold(store.path, ())):
+            note(f"To repeat this import: offline-rl import --config {store.path / IMPORT_FILE} --force")
+    return store
 
 
-def import_arrays(name: str, arrays: Mapping[str, Any], options: Options, force: bool) -> Store:
-    """`arrays` has an entry for each role; an observation may be a mapping of arrays."""
-    options = options.model_copy(update={"reward": "none"}) if arrays.get("reward") is None else options
-    return _Import(name, options, force, append=False).of_table(lambda: MemoryTable(_flattened(arrays)), "arrays")
+def _source(request: _Request, scratch: Path) -> Source:
+    """This runs under the dataset's lock."""
+    folder = minari_folder(request.paths[0]) if len(request.paths) == 1 else None
+    if folder:
+        return _minari_source(request, folder)
+    store, stored = appending.open_for_append(request.name) if request.append else (None, Stored())
+    options = appending.options_for_append(store, request.options) if store else request.options
+    earlier_paths = _recorded_paths(store.path) if store else []
+    names = short_names(request.paths, earlier_paths)
+    files = [_File(path, name, hashes_of(path, name)) for path, name in zip(request.paths, names, strict=True)]
+    if store and files:
+        files = _not_yet_stored(files, store, options)
+
+    tables = _open_tables(request, files, options)
+    columns = assign_roles(tables.first, options)
+    if store:
+        columns = appending.columns_for_append(columns, options, store, stored.rows)
+    facts = _facts(files, tables.first, options, store)
+    source = read_log(tables, columns, options, facts, stored, scratch)
+
+    paths = [*earlier_paths, *(file.path for file in files)]
+    kept: dict[str, str | Path] = {IMPORT_FILE: ImportFile(request.name, paths, choices_of(options)).text()}
+    if store and not stored.rows:
+        return appending.ExtendedStore(store, dataclasses.replace(source, files=kept))
+    if store and stored.rows and len(source.rows) == len(stored.rows):
+        raise appending.already_held(store)
+    if not store:
+        _require_consent(request, facts["source"].get("files", {}).values(), source.rows)
+    return dataclasses.replace(source, files=kept | appending.files_to_keep(source))
 
 
-def _flattened(arrays: Mapping[str, Any]) -> dict[str, Any]:
-    columns: dict[str, Any] = {}
-    for name, value in arrays.items():
-        if isinstance(value, Mapping):
-            columns |= {f"{name}/{key}": part for key, part in _flattened(value).items()}
-        elif value is not None:
-            columns[str(name)] = value
-    return columns
+@dataclasses.dataclass(frozen=True)
+class _File:
+    path: Path
+    name: str
+    hashes: Mapping[str, str]
 
 
-class _Import:
-    def __init__(self, name: str, options: Options, force: bool, append: bool) -> None:
-        require_own_name(name)
-        self.name, self.options, self.force, self.append = name, options, force, append
-
-    def of_table(self, table: Callable[[], Table], what: str) -> Store:
-        def source(scratch: Path) -> Source:
-            return self._source(table(), {"kind": "arrays"}, scratch, self._earlier(), [])
-
-        return self._create(source, f"import the {what}")
-
-    def of_files(self, paths: Sequence[Path]) -> Store:
-        def source(scratch: Path) -> Source:
-            earlier = self._earlier()
-            if len(paths) == 1 and (folder := minari_folder(paths[0])):
-                return self._minari(folder)
-            hashes = {path: _hashes(path, name) for path, name in zip(paths, short_names(paths), strict=True)}
-            files = _not_yet_stored(hashes, earlier, self.options) if earlier else list(paths)
-            table = open_files(files, self.options, scratch)
-            stem = files[0].stem if isinstance(table, FlatTable) else ""
-            official = d4rl.identify(self.options.d4rl, stem) if stem or self.options.d4rl else None
-            origin = {
-                "kind": "import",
-                "file": listed(short_names(files), 4),
-                "files": _under_new_names({n: h for path in files for n, h in hashes[path].items()}, earlier),
-                "d4rl": official,
-            }
-            origin |= {"ogbench": known} if len(files) == 1 and (known := ogbench.name_of(files[0])) else {}
-            return self._source(table, origin, scratch, earlier, [str(path.absolute()) for path in files])
-
-        store = self._create(source, f"import {listed(list(map(str, paths)), 3)}")
-        _show_first_transitions(store)
-        if (store.path / FILE_NAME).exists():
-            note(f"To repeat this import: offline-rl import --config {store.path / FILE_NAME} --force")
-        return store
-
-    def _create(self, source: Callable[[Path], Source], action: str) -> Store:
-        return create(
-            self.name, source, action, force=self.force or self.append, drop_invalid=self.options.drop_invalid
-        )
-
-    def _earlier(self) -> Store | None:
-        """The store to add to, whose choices become this import's. Call it under the dataset's lock."""
-        if not self.append:
-            return None
-        if not store_path(self.name).exists():
-            raise OfflineRLError(f"There is no store {self.name} to add to. Check the name, or leave out --append.")
-        store = Store.open(store_path(self.name))
-        if "columns" not in store.manifest.source:
-            raise OfflineRLError(f"{self.name} was not imported from a log. Import this one apart, and use `mix`.")
-        require_whole(store)
-        given, saved = self.options.choices(), store.manifest.source.get("choices", {})
-        for key, value in given.items() if "choices" in store.manifest.source else ():
-            if key not in _FREE_IN_AN_APPEND and saved.get(key) != value:
-                had = f"with {flag(key)} {saved[key]}" if key in saved else f"without {flag(key)}"
-                raise OfflineRLError(
-                    f"{self.name} was imported {had}, and an append repeats its choices. Leave it out."
-                )
-        self.options = Options.chosen(
-            saved | given | {"missing": list(dict.fromkeys([*saved.get("missing", ()), *self.options.missing]))}
-        )
-        return store
-
-    def _source(
-        self, table: Table, origin: dict[str, Any], scratch: Path, earlier: Store | None, files: list[str]
-    ) -> Source:
-        options = self.options
-        known: dict[str, Any] = {"environment": registered_spec(options.env) if options.env else options.environment}
-        if official := origin.get("d4rl") or (options.d4rl and d4rl.identify(options.d4rl, "")):
-            known |= d4rl.import_options(official, known["environment"])
-        if "ogbench" in origin and not known["environment"]:
-            known |= ogbench.import_options(origin["ogbench"])
-        if earlier:
-            known |= {"environment": earlier.manifest.environment, "reference": earlier.manifest.reference}
-        log = TableSource(
-            table, options.model_copy(update=known), origin, scratch, earlier.manifest if earlier else None
-        )
-        source = AppendedSource(earlier, log) if earlier else log
-        if earlier and (earlier.path / FILE_NAME).exists():
-            files = list(dict.fromkeys([*map(str, read_choices(earlier.path / FILE_NAME)[1]), *files]))
-        source.files = {FILE_NAME: as_yaml(self.name, files, options)}
-        return source
-
-    def _minari(self, folder: Path) -> MinariSource:
-        options = self.options
-        if idle := [flag(key) for key in options.choices() if key not in _FOR_MINARI] + ["--append"] * self.append:
-            raise BadData("it is a Minari dataset, which describes itself", f"Leave out {listed(idle)}.")
-        origin = {"kind": "import", "file": folder.resolve().name, "files": file_hashes(folder)}
-        source = MinariSource(folder, origin, infos=options.infos)
-        if options.action_bounds:
-            known = source.description
-            actions = with_bounds(parse_space(known.action_space, "action_space"), options.action_bounds)
-            changed = described(parse_space(known.observation_space, "observation_space"), actions)
-            source.description = known.model_copy(
-                update={"actions": changed.actions, "action_space": changed.action_space}
-            )
-        return source
-
-
-def _hashes(path: Path, name: str) -> dict[str, str]:
-    if path.is_dir():
-        files = (file for part in ("meta", "data", "videos") for file in sorted((path / part).rglob("*")))
-        return {f"{name}/{file.relative_to(path)}": sha256_of(file) for file in files if file.is_file()}
-    if not path.is_file():
-        raise BadData(f"{name} is not a regular file", "Save it to disk first.")
-    return {name: sha256_of(path)}
-
-
-def _not_yet_stored(hashes: Mapping[Path, Mapping[str, str]], store: Store, options: Options) -> list[Path]:
-    source = store.manifest.source
-    stored = set(source.get("files", {}).values()) if options.sheet == source.get("choices", {}).get("sheet") else set()
-    new = [path for path, files in hashes.items() if not set(files.values()) <= stored]
+def _not_yet_stored(files: Sequence[_File], store: Store, options: ImportOptions) -> list[_File]:
+    origin = store.manifest.source
+    is_same_sheet = options.sheet == origin.get("choices", {}).get("sheet")
+    held = set(origin.get("files", {}).values()) if is_same_sheet else set()
+    new = [file for file in files if not held.issuperset(file.hashes.values())]
     if not new:
-        raise BadData(f"{store.manifest.dataset_id} already holds what is in it", "Nothing was changed.")
-    if len(new) < len(hashes):
-        note(f"{len(hashes) - len(new):,} of the files are already in {store.manifest.dataset_id}, and are skipped.")
+        raise appending.already_held(store)
+    if len(new) < len(files):
+        note(f"{len(files) - len(new):,} of the files are already in {store.manifest.dataset_id}, and are skipped.")
     return new
 
 
-def _under_new_names(hashes: Mapping[str, str], earlier: Store | None) -> dict[str, str]:
-    """Next week's export often has this week's file name."""
-    taken = earlier.manifest.source.get("files", {}) if earlier else {}
-    return {f"{name} ({digest[:8]})" if name in taken else name: digest for name, digest in hashes.items()}
+def _open_tables(request: _Request, files: Sequence[_File], options: ImportOptions) -> Tables:
+    if not files:
+        table = MemoryTable(request.table) if isinstance(request.table, Mapping) else FrameTable(request.table)
+        return Tables(["the table"], table, iter(()))
+    names = [file.name for file in files]
+    trusts_decimal = bool(request.options.decimal) and len(files) == 1
+    tables = (open_table(file.path, options, trusts_decimal) for file in files)
+    with naming_file(names, 0):
+        return Tables(names, next(tables), tables)
 
 
-def _show_first_transitions(store: Store, count: int = 3) -> None:
-    manifest, lines = store.manifest, ["The first transitions, as read:"]
+def _facts(files: Sequence[_File], first: Table, options: ImportOptions, store: Store | None) -> dict[str, Any]:
+    """What the store's description says of its origin, its environment and its reference scores."""
+    earlier = store.manifest.source if store else {}
+    hashes = dict(earlier.get("files", {}))
+    for name, digest in (entry for file in files for entry in file.hashes.items()):
+        # Next week's export often has this week's file name.
+        hashes[f"{name} ({digest[:8]})" if name in hashes else name] = digest
+    stem = files[0].path.stem if files and isinstance(first, FlatTable) else ""
+    d4rl_name = d4rl.identify(options.d4rl, stem) if stem or options.d4rl else None
+    ogbench_name = ogbench.name_of(files[0].path) if len(files) == 1 else None
+    origin: dict[str, Any] = {"kind": "arrays"}
+    if hashes:
+        origin = {
+            "kind": "import",
+            "file": abbreviated([file.name for file in files], 4),
+            "files": hashes,
+            "d4rl": d4rl_name,
+        }
+    if ogbench_name:
+        origin["ogbench"] = ogbench_name
 
-    def shown(root: str, arrays: list[np.ndarray]) -> str:
-        if columns := getattr(manifest.coding, f"{root}s", None):
-            arrays = list(map(coding.decoded, columns, coding.split(columns, arrays)))
-        digits = 12 if any(column.offsets for column in columns or ()) else 4
+    facts: dict[str, Any] = {"source": origin, "environment": registered_spec(options.env) if options.env else None}
+    if store:
+        saved = earlier.get("choices", {})
+        reads_otherwise = any(getattr(options, key) != saved.get(key) for key in appending.FILE_OPTIONS)
+        if reads_otherwise or not files or earlier.get("kind") == "arrays" or earlier.get("unrepeatable"):
+            origin["unrepeatable"] = True  # One import of its files would not give it again.
+        return facts | {"environment": store.manifest.environment, "reference": store.manifest.reference}
+    if d4rl_name:
+        return facts | d4rl.import_options(d4rl_name, facts["environment"])
+    if ogbench_name and not options.env:
+        return facts | ogbench.import_options(ogbench_name)
+    return facts
+
+
+def _minari_source(request: _Request, folder: Path) -> MinariSource:
+    options = request.options
+    idle = [flag(key) for key in choices_of(options) if key not in _FOR_MINARI] + ["--append"] * request.append
+    if idle:
+        raise BadData("it is a Minari dataset, which describes itself", f"Leave out {listed(idle)}.")
+    hashes = file_hashes(folder)
+    _require_consent(request, hashes.values(), None)
+    source = MinariSource(folder, {"kind": "import", "file": folder.name, "files": hashes}, infos=options.infos)
+    if options.action_bounds:
+        observations = parse_space(source.description.observation_space, "observation_space")
+        actions = with_bounds(parse_space(source.description.action_space, "action_space"), options.action_bounds)
+        bounded = described(observations, actions)
+        changes = {"actions": bounded.actions, "action_space": bounded.action_space}
+        source.description = source.description.model_copy(update=changes)
+    return source
+
+
+def _require_consent(request: _Request, new_hashes: Iterable[str], new_rows: RowFile | None) -> None:
+    """Without --yes, a store gives way only if its data is still in its sources, or is in the new log."""
+    folder = store_path(request.name)
+    if request.yes or not folder.exists() or not why_only_copy(request.name) or _sources_hold(folder, new_hashes):
+        return
+    origin = unchecked_manifest(folder)["source"]
+    # A program that passed one table holds that table, or can make it again.
+    if origin.get("kind") == "arrays" and not origin.get("unrepeatable") and not request.paths:
+        return
+    with contextlib.suppress(OfflineRLError, OSError):  # Damaged rows prove nothing.
+        old_rows = appending.kept_rows(folder)
+        if old_rows and new_rows and holds_all(new_rows, old_rows):
+            return
+    raise OfflineRLError(
+        f"{request.name} may be the only copy of its data: what it was made from has gone or changed, and this log "
+        "does not hold all of it. Add --yes to replace it, or use --append to add to it."
+    )
+
+
+def _sources_hold(folder: Path, other_hashes: Iterable[str]) -> bool:
+    """Whether every file that a store was made from is still where it was, or has one of these other hashes."""
+    origin = unchecked_manifest(folder)["source"]
+    if not origin.get("files") or origin.get("unrepeatable"):
+        return False
+    lacking = set(origin["files"].values()).difference(other_hashes)
+    for path in _recorded_paths(folder) if lacking else ():
+        with contextlib.suppress(OSError, BadData):
+            lacking.difference_update(hashes_of(path, path.name).values())
+    return not lacking
+
+
+def _recorded_paths(folder: Path) -> list[Path]:
+    return ImportFile.read(folder / IMPORT_FILE).files if (folder / IMPORT_FILE).exists() else []
+
+
+def _first_transitions(store: Store, count: int = 3) -> Iterator[str]:
+    manifest = store.manifest
+
+    def show(side: str, arrays: Sequence[np.ndarray]) -> str:
+        columns = getattr(manifest.coding, side, ())
+        if columns:
+            arrays = list(map(codec.decoded, columns, codec.split(columns, arrays)))
+        digits = 12 if any(column.offsets for column in columns) else 4
         values = [value for array in arrays for value in array.ravel()[:5].tolist()]
         texts = [value if isinstance(value, str) else f"{value:.{digits}g}" for value in values[:4]]
         return f"[{', '.join(texts)}{', ...' if len(values) > 4 else ''}]"
 
     for row in range(min(count, manifest.transitions)):
-        before, action = (
-            shown(root, [store.read(column, slice(row, row + 1)) for column in column_names(f"{STEPS}/{root}", fields)])
-            for root, fields in (("observation", manifest.observations), ("action", manifest.actions))
-        )
-        after = shown(
-            "observation", [store.next_observations(field, np.array([row])) for field in manifest.observations]
-        )
-        flags = "".join(f", {key}" for key in ("terminated", "truncated") if store.array(f"{STEPS}/next/{key}")[row, 0])
-        reward = f"reward {store.array(f'{STEPS}/next/reward')[row, 0]:.4g}, " if manifest.has_rewards else ""
-        lines.append(f"  {before}, action {action} -> {reward}next {after}{flags}")
-    note("\n".join(lines))
+        rows = slice(row, row + 1)
+        before = [store.read(name, rows) for name in column_names(f"{STEPS}/observation", manifest.observations)]
+        action = [store.read(name, rows) for name in column_names(f"{STEPS}/action", manifest.actions)]
+        after = [store.next_observations(field, np.array([row])) for field in manifest.observations]
+        reward = f"reward {store.read(f'{STEPS}/next/reward', rows).item():.4g}, " if manifest.has_rewards else ""
+        flags = "".join(f", {key}" for key in ("terminated", "truncated") if store.read(f"{STEPS}/next/{key}", rows))
+        step = f"{show('observations', before)}, action {show('actions', action)}"
+        yield f"  {step} -> {reward}next {show('observations', after)}{flags}"

@@ -1,6 +1,5 @@
 """Steps that are far larger than a log's usual ones, as when a reset has no flag."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,17 +26,13 @@ class Moves(NamedTuple):
             return self.after - self.before
 
 
-def as_matrix(arrays: Sequence[np.ndarray], rows: int) -> np.ndarray:
-    return np.hstack([np.empty((rows, 0)), *(array.reshape(rows, -1) for array in arrays)])
-
-
-class Jumps:
-    """Only smooth features can show one: those whose usual step is small beside their range."""
+class JumpDetector:
+    """Fitted to a sample. Only smooth features can show a jump: those whose usual step is small beside their range."""
 
     def __init__(self, sample: Moves) -> None:
         sample = sample.where(abs(np.hstack(sample)).max(axis=1, initial=0) < 1e30)
         changes = sample.changes()
-        self.usual = _usual(changes)
+        self.usual = _usual_size(changes)
         width = np.ptp(sample.before, axis=0) if len(changes) else self.usual
         self.smooth = (self.usual > 0) & (SMOOTH_RATIO * self.usual < width) & (len(changes) >= LEAST_STEPS)
 
@@ -45,24 +40,23 @@ class Jumps:
         self._weights: np.ndarray | None = None
         inputs = np.hstack([sample.before, sample.actions])
         if self.smooth.sum() > 1 and inputs.shape[1] <= min(MOST_FITTED_INPUTS, len(inputs) / 20):
-            self._middle, kept = inputs.mean(axis=0), np.ones(len(inputs), bool)
-            inputs, changes = self._inputs(sample), changes[:, self.smooth]
-            for _ in range(3):
-                self._weights = np.linalg.lstsq(inputs[kept].T @ inputs[kept], inputs[kept].T @ changes[kept])[0]
-                errors = abs(changes - inputs @ self._weights)
-                misfit = (errors / self.usual[self.smooth]).sum(axis=1)
-                kept = misfit <= np.quantile(misfit, 0.8)
-            self._usual_error = np.maximum(_usual(errors), 0.01 * self.usual[self.smooth])
+            self._middle = inputs.mean(axis=0)
+            self._weights, errors = _fit_robustly(
+                self._inputs(sample), changes[:, self.smooth], self.usual[self.smooth]
+            )
+            self._usual_error = np.maximum(_usual_size(errors), 0.01 * self.usual[self.smooth])
 
-    def among(self, moves: Moves, is_step: np.ndarray) -> np.ndarray:
+    def find(self, moves: Moves, is_step: np.ndarray) -> np.ndarray:
         """Whether most smooth features jump at once: one alone may be an angle that wraps, or an impact."""
-        changes, usual = moves.changes()[:, self.smooth], self.usual[self.smooth]
-        found = _stand_out(abs(changes), JUMP_RATIO * usual, is_step)
-        if self._weights is not None and (is_long := (abs(changes) > 3 * usual).any(axis=1) & is_step).any():
+        changes = moves.changes()[:, self.smooth]
+        usual = self.usual[self.smooth]
+        jumps = _stand_out(abs(changes), JUMP_RATIO * usual, is_step)
+        is_long = (abs(changes) > 3 * usual).any(axis=1) & is_step
+        if self._weights is not None and is_long.any():
             with np.errstate(all="ignore"):
                 errors = abs(changes - self._inputs(moves) @ self._weights)
-            found |= is_long & _stand_out(errors, SURPRISE_RATIO * self._usual_error, is_step)
-        return found
+            jumps |= is_long & _stand_out(errors, SURPRISE_RATIO * self._usual_error, is_step)
+        return jumps
 
     def sizes(self, moves: Moves) -> np.ndarray:
         """Each step's largest change, in usual steps."""
@@ -70,16 +64,28 @@ class Jumps:
         return np.fmax.reduce(abs(moves.changes())[:, moving] / self.usual[moving], axis=1, initial=0)
 
     def _inputs(self, moves: Moves) -> np.ndarray:
-        return np.pad(np.hstack([moves.before, moves.actions]) - self._middle, ((0, 0), (0, 1)), constant_values=1)
+        centred = np.hstack([moves.before, moves.actions]) - self._middle
+        return np.pad(centred, ((0, 0), (0, 1)), constant_values=1)
 
 
-def _usual(changes: np.ndarray) -> np.ndarray:
+def _fit_robustly(inputs: np.ndarray, changes: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Least squares without the fifth of the rows that fit worst. Returns the weights and each row's errors."""
+    kept = np.ones(len(inputs), bool)
+    for _ in range(3):
+        weights = np.linalg.lstsq(inputs[kept].T @ inputs[kept], inputs[kept].T @ changes[kept])[0]
+        errors = abs(changes - inputs @ weights)
+        misfit = (errors / scales).sum(axis=1)
+        kept = misfit <= np.quantile(misfit, 0.8)
+    return weights, errors
+
+
+def _usual_size(changes: np.ndarray) -> np.ndarray:
     return np.quantile(abs(changes), 0.85, axis=0, method="lower") if len(changes) else np.zeros(changes.shape[1])
 
 
 def _stand_out(sizes: np.ndarray, limits: np.ndarray, is_step: np.ndarray) -> np.ndarray:
     """A fast movement builds up and dies down, so a jump must also be far larger than the steps on either side."""
     sizes = np.where(is_step[:, None], sizes, 0)
-    beside = np.pad(sizes, ((1, 1), (0, 0)))
-    far = (sizes > limits) & (sizes > 4 * np.fmax(beside[:-2], beside[2:]))
-    return 2 * far.sum(axis=1) > len(limits)
+    padded = np.pad(sizes, ((1, 1), (0, 0)))
+    is_far = (sizes > limits) & (sizes > 4 * np.fmax(padded[:-2], padded[2:]))
+    return 2 * is_far.sum(axis=1) > len(limits)

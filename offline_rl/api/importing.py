@@ -1,13 +1,37 @@
 """Importing a user's own log."""
 
-from __future__ import annotations
+import os
+from pathlib import Path
+from typing import Any, Literal
 
-from typing import TYPE_CHECKING, Any, Literal
+from offline_rl._importer import importing
+from offline_rl._importer.options import ImportOptions
+from offline_rl.api.datasets import Dataset
 
-if TYPE_CHECKING:
-    pass
+__all__ = ["ImportOptions", "import_arrays", "import_log"]
 
-__all__ = ["import_arrays", "import_log"]
+
+def import_log(
+    name: str | Dataset | None,
+    log: Any,
+    *,
+    force: bool = False,
+    append: bool = False,
+    yes: bool = False,
+    config: str | os.PathLike[str] | None = None,
+    **choices: Any,
+) -> Dataset:
+    """Store a log as the dataset `name`, as `offline-rl import` does.
+
+    `log` is a pandas or Polars DataFrame, an Arrow table, a mapping of columns, a path, or a list of paths. `choices`
+    are the fields of `ImportOptions`, such as `observation=["room", "mode"]` or `reward="-abs(room - 21)"`.
+    `append` adds to the store of that name, and `force` replaces it; `yes` allows that even where the store may be the
+    only copy of its data. `config` is an import file, which supplies choices, and `name` and `log` if those are None.
+    """
+    store = importing.import_log(
+        str(name or ""), log, choices, config=Path(config) if config else None, append=append, force=force, yes=yes
+    )
+    return Dataset.of(store)
 
 
 def import_arrays(
@@ -26,17 +50,13 @@ def import_arrays(
     env: str | None = None,
     drop_invalid: bool = False,
     force: bool = False,
-) -> dict[str, Any]:
-    """Store arrays with one row for each step as the dataset `name`, as `offline-rl import` does for a file.
+    yes: bool = False,
+) -> Dataset:
+    """Store arrays with one row for each step as the dataset `name`. This is `import_log` with the columns named.
 
     Observations may be a mapping of arrays, and `rewards=None` makes a dataset for cloning.
-    Returns what `offline-rl import --json` prints.
     """
-    from offline_rl._envs.make import registered_spec
-    from offline_rl._importer import importing
-    from offline_rl._importer.source import Options
-
-    arrays = {
+    columns = {
         "observation": observations,
         "next_observation": next_observations,
         "action": actions,
@@ -45,22 +65,15 @@ def import_arrays(
         "truncated": truncations,
         "episode": episode_ids,
     }
-    options = Options(
+    return import_log(
+        name,
+        columns,
+        reward="none" if rewards is None else None,
         action_type=action_type,
         action_bounds=action_bounds,
         time_limit=time_limit,
-        environment=registered_spec(env) if env else None,
+        env=env,
         drop_invalid=drop_invalid,
+        force=force,
+        yes=yes,
     )
-    return importing.import_arrays(name, arrays, options, force).summary()
-
-
-def import_log(name: str, log: Any, *, force: bool = False, **choices: Any) -> dict[str, Any]:
-    """Store a log as the dataset `name`, as `offline-rl import` does. Returns what `offline-rl import --json` prints.
-
-    `log` is a pandas or Polars DataFrame, an Arrow table, a mapping of columns, a path, or a list of paths. `choices`
-    are the command's flags, such as `observation=["room", "mode"]`, `reward="-abs(room - 21)"` or `append=True`.
-    """
-    from offline_rl._importer import importing
-
-    return importing.import_log(name, log, choices, force).summary()

@@ -21,7 +21,7 @@ def test_same_grid_has_the_same_folder_whatever_its_seeds(cli):
 def import_log(cli, reward):
     rows = [f"{step},{step / 10},{reward},{int(step % 3 == 2)}" for step in range(9)]
     Path("log.csv").write_text("\n".join(["observation,action,reward,terminated", *rows]))
-    cli("import", "log.csv", "--name", "log-v0", "--force").ok()
+    cli("import", "log.csv", "--name", "log-v0", "--force", "--yes").ok()
 
 
 def test_changed_dataset_is_not_called_finished(cli):

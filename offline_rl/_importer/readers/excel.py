@@ -1,68 +1,109 @@
 """A spreadsheet's sheet, read as the CSV file that it would be saved as."""
 
 import csv
-import tempfile
+import io
+import re
 import zipfile
+import zlib
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TextIO
 
-from offline_rl._core.errors import did_you_mean, first_line
-from offline_rl._importer.options import Options
-from offline_rl._importer.readers.csv import DelimitedTable
-from offline_rl._importer.readers.table import listed
+from offline_rl._core.errors import first_line
+from offline_rl._importer.options import ImportOptions
+from offline_rl._importer.readers.csv import CsvTable
+from offline_rl._importer.readers.table import listed, no_such
 from offline_rl._store.source import BadData
 
 MAX_UNPACKED_BYTES = 2**30
+MAX_EMPTY_CELLS = 2**20
+"""Beyond twenty for each filled one."""
+_FILLED_CELL = re.compile(rb'[<:]c [^>]*?\br="([A-Z]{1,3})(\d{1,9})"[^>]*(?<!/)>')
 
 
 def is_workbook(path: Path, start: bytes) -> bool:
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         return True
-    if not zipfile.is_zipfile(path):
+    if not start.startswith(b"PK") or not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:
-        found = any(name.startswith(("xl/workbook.", "content.xml")) for name in archive.namelist())
-        if found and sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise BadData(f"it unpacks to over the limit of {MAX_UNPACKED_BYTES // 2**30} GiB", "Save it as CSV.")
-        return found
+        return any(name.startswith(("xl/workbook.", "content.xml")) for name in archive.namelist())
 
 
-class ExcelTable(DelimitedTable):
+class ExcelTable(CsvTable):
     row_word = "row"
+    obeys = ("decimal", "sheet")
 
-    def __init__(self, path: Path, options: Options, scratch: Path) -> None:
+    def __init__(self, path: Path, options: ImportOptions) -> None:
         try:
             import python_calamine as calamine
         except ImportError:
             raise BadData("it is a spreadsheet", "Install the reader with `pip install 'offline-rl[excel]'`.") from None
         try:
+            _require_modest_size(path)
             with path.open("rb") as file:
-                sheet = _sheet(calamine.CalamineWorkbook.from_filelike(file), options.sheet)
+                sheet = _choose_sheet(calamine.CalamineWorkbook.from_filelike(file), options.sheet)
                 rows = sheet.to_python(skip_empty_area=False)
-        except calamine.CalamineError as error:
+        except (calamine.CalamineError, zipfile.BadZipFile, zlib.error) as error:
             raise BadData(f"it cannot be read as a spreadsheet ({first_line(error)})", "Save it as CSV.") from None
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="", dir=scratch, delete=False) as saved:
-            csv.writer(saved).writerows([_text(cell, options.decimal) for cell in row] for row in rows)
-        super().__init__(Path(saved.name), options, separators=",")
+        saved = io.StringIO()
+        writer = csv.writer(saved, delimiter="\t", lineterminator="\n")
+        writer.writerows([_as_text(cell, options.decimal) for cell in row] for row in rows)
+        self._text = saved.getvalue()
+        super().__init__(path, options, trusts_decimal=True)
         self.format = f"the sheet {sheet.name!r} of a spreadsheet"
 
+    def open(self) -> TextIO:
+        return io.StringIO(self._text)
 
-def _sheet(book: Any, wanted: str | None) -> Any:
-    names = book.sheet_names
+
+def _require_modest_size(path: Path) -> None:
+    if not zipfile.is_zipfile(path):
+        return
+    with zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+            raise BadData(f"it unpacks to over the limit of {MAX_UNPACKED_BYTES // 2**30} GiB", "Save it as CSV.")
+        for name in archive.namelist():
+            if name.startswith("xl/worksheets/"):
+                with archive.open(name) as sheet:
+                    _require_no_stray_cell(sheet)
+
+
+def _require_no_stray_cell(sheet: IO[bytes]) -> None:
+    """The reader allocates the whole rectangle up to the furthest cell, so one stray space can take gigabytes."""
+    filled = height = 0
+    columns: set[bytes] = set()
+    tail = b""
+    while block := sheet.read(2**20):
+        cells = _FILLED_CELL.findall(tail + block)
+        tail = block[-200:]
+        filled += len(cells)
+        columns.update(column for column, _ in cells)
+        height = max([height, *(int(row) for _, row in cells)])
+    last_column = max(columns, key=lambda letters: (len(letters), letters), default=b"")
+    width = sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(last_column)))
+    if width * height > MAX_EMPTY_CELLS + 20 * filled:
+        raise BadData(
+            f"a sheet has {filled:,} filled cells, yet reaches out to {last_column.decode()}{height}",
+            "Delete the stray cell (Ctrl+End goes there), or save the table as CSV.",
+        )
+
+
+def _choose_sheet(book: Any, wanted: str | None) -> Any:
     if wanted is not None:
-        if not (matches := [name for name in names if name.lower() == wanted.lower()]):
-            raise BadData(
-                f"it has no sheet {wanted!r}", f"{did_you_mean(wanted, names)} It has {listed(names)}.".strip()
-            )
-        return book.get_sheet_by_name(matches[0])
-    filled = [sheet for sheet in map(book.get_sheet_by_name, names) if sheet.height]
-    if len(filled) != 1:
-        found = f"the sheets {listed([sheet.name for sheet in filled])}" if filled else "no sheet with cells"
-        raise BadData(f"it has {found}", "Name one with --sheet; --append adds another." if filled else None)
+        for name in book.sheet_names:
+            if name.lower() == wanted.lower():
+                return book.get_sheet_by_name(name)
+        raise no_such("sheet", wanted, book.sheet_names)
+    filled = [sheet for sheet in map(book.get_sheet_by_name, book.sheet_names) if sheet.height]
+    if not filled:
+        raise BadData("it has no sheet with cells")
+    if len(filled) > 1:
+        names = listed([sheet.name for sheet in filled])
+        raise BadData(f"it has the sheets {names}", "Name one with --sheet; --append adds another.")
     return filled[0]
 
 
-def _text(cell: Any, decimal: str | None) -> str:
+def _as_text(cell: Any, decimal: str | None) -> str:
     if isinstance(cell, float):
         return str(int(cell)) if cell.is_integer() else repr(cell).replace(".", decimal or ".")
     return " ".join(str(cell).splitlines())

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +20,27 @@ from offline_rl._store.source import BadData
 
 INFO = "meta/info.json"
 MAX_PIXELS = 4096**2
-_KEYS = ("episode_index", "timestamp")
+_PLACEHOLDER = re.compile(r"\{(\w+)(?::(\d{0,2}d))?\}")
 
 
 class LeRobotTable(Table):
     episodic = True
 
     def __init__(self, folder: Path, image_size: tuple[int, int] | None) -> None:
-        self.folder, self.image_size = folder, image_size
-        self.info = info = read_json(folder / INFO, "Get the dataset again.")
-        version = str(info.get("codebase_version"))
+        self.folder = folder
+        self.image_size = image_size
+        self.info = read_json(folder / INFO, "Get the dataset again.")
+        version = str(self.info.get("codebase_version"))
         if not re.match(r"v[23]\.", version):
             raise BadData(f"it is a LeRobot dataset of version {version}", "Convert it to v2.1 or v3.0 with LeRobot.")
         try:
-            self.kinds = {name: feature["dtype"] for name, feature in info["features"].items()}
-            self.fps, self.expected_rows = float(info["fps"]), int(info["total_frames"])
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            self.kinds = {name: feature["dtype"] for name, feature in self.info["features"].items()}
+            self.frame_seconds = 1 / float(self.info["fps"])
+            self.expected_rows = int(self.info["total_frames"])
+        except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise BadData(f"its {INFO} cannot be read ({error!r})") from None
-        self.format, self.names = f"LeRobot {version}", list(self.kinds)
-        self.files = sorted((folder / "data").rglob("*.parquet"), key=lambda path: by_number(str(path)))
+        self.format = f"LeRobot {version}"
+        self.names = list(self.kinds)
         self.cameras = [name for name, kind in self.kinds.items() if kind in ("video", "image")]
         self.resized = self.cameras if image_size else ()
         self.is_packed = version.startswith("v3")
@@ -50,59 +52,62 @@ class LeRobotTable(Table):
         }
         self.roles = roles | ({"action": ["action"]} if "action" in self.names else {})
 
-    def chunks(self, names: Sequence[str], labels: Sequence[str]) -> Iterator[Chunk]:
+    def chunks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Chunk]:
         filmed = [name for name in names if self.kinds[name] == "video"]
         places = self._video_places(filmed) if self.is_packed and filmed else {}
-        stored = list(dict.fromkeys([*_KEYS, *(name for name in names if name not in filmed)]))
+        stored = [name for name in names if name not in filmed]
         height, width = self.image_size or (480, 640)
         size = rows_per_chunk(8 * len(names) + 3 * height * width * sum(name in self.cameras for name in names))
         row = 0
         with contextlib.ExitStack() as stack:
-            videos = {name: stack.enter_context(contextlib.closing(_Video(self.fps))) for name in filmed}
-            for batch in self._batches(stored, size):
-                episodes, times = (from_arrow(arrow.leaf(batch, [key]), key).ravel().tolist() for key in _KEYS)
-                columns = {}
-                for name in names:
-                    if name in filmed:
-                        moments = zip((self._video_of(name, e, places) for e in episodes), times, strict=True)
-                        frames = (videos[name].frame(path, start + time) for (path, start), time in moments)
-                        columns[name] = self._stacked(name, frames)
-                    elif name in self.cameras:
-                        columns[name] = self._stacked(name, map(self._picture, arrow.leaf(batch, [name]).to_pylist()))
-                    else:
-                        columns[name] = from_arrow(arrow.leaf(batch, [name]), name)
-                yield Chunk(np.arange(row, row := row + len(batch)), columns)
+            videos = {name: stack.enter_context(contextlib.closing(_Video(self.frame_seconds))) for name in filmed}
+            for batch in self._batches(list({"episode_index", "timestamp", *stored}), size):
+                columns = {name: self._stored_column(batch, name) for name in stored}
+                episodes = self._stored_column(batch, "episode_index").ravel().tolist()
+                times = self._stored_column(batch, "timestamp").ravel().tolist()
+                for name, video in videos.items():
+                    starts = (self._video_of(name, episode, places) for episode in episodes)
+                    frames = (
+                        video.frame(path, start + time) for (path, start), time in zip(starts, times, strict=True)
+                    )
+                    columns[name] = self._stack(name, frames)
+                yield Chunk(np.arange(row, row + len(batch)), columns)
+                row += len(batch)
         if row != self.expected_rows:
-            raise BadData(
-                f"its {INFO} lists {self.expected_rows:,} frames, and its data holds {row:,}", "Get it again."
-            )
+            fault = f"its {INFO} lists {self.expected_rows:,} frames, and its data holds {row:,}"
+            raise BadData(fault, "Get it again.")
 
     def _batches(self, columns: list[str], size: int) -> Iterator[Any]:
-        for path in self.files:
+        for path in sorted((self.folder / "data").rglob("*.parquet"), key=lambda path: by_number(str(path))):
             with arrow.parquet_file(self._inside(str(path.relative_to(self.folder)))) as file:
                 yield from file.iter_batches(size, columns=columns, use_threads=False)
+
+    def _stored_column(self, batch: Any, name: str) -> Any:
+        column = arrow.leaf(batch, [name])
+        if name in self.cameras:
+            return self._stack(name, map(self._picture, column.to_pylist()))
+        return from_arrow(column, name)
 
     def _video_places(self, names: Sequence[str]) -> dict[int, dict[str, Any]]:
         """In version 3 a video holds many episodes, and this table says where each begins."""
         keys = [f"videos/{name}/{key}" for name in names for key in ("chunk_index", "file_index", "from_timestamp")]
-        found: dict[int, dict[str, Any]] = {}
+        places: dict[int, dict[str, Any]] = {}
         for path in (self.folder / "meta/episodes").rglob("*.parquet"):
             with arrow.parquet_file(path) as file:
-                found |= {row["episode_index"]: row for row in file.read(["episode_index", *keys]).to_pylist()}
-        return found
+                places |= {row["episode_index"]: row for row in file.read(["episode_index", *keys]).to_pylist()}
+        return places
 
     def _video_of(self, name: str, episode: int, places: Mapping[int, Mapping[str, Any]]) -> tuple[Path, float]:
+        """The episode's video file, and the second at which the episode starts in it."""
         try:
             if self.is_packed:
-                values = {key.rpartition("/")[2]: v for key, v in places[episode].items() if f"/{name}/" in key}
+                values = {key.removeprefix(f"videos/{name}/"): value for key, value in places[episode].items()}
             else:
                 chunk = episode // self.info.get("chunks_size", 1000)
                 values = {"episode_index": episode, "episode_chunk": chunk, "from_timestamp": 0.0}
             values["video_key"] = name
             # Not `str.format`, which would let the dataset's own template reach into objects.
-            path = re.sub(
-                r"\{(\w+)(?::(\d{0,2}d))?\}", lambda m: format(values[m[1]], m[2] or ""), self.info["video_path"]
-            )
+            path = _PLACEHOLDER.sub(lambda match: format(values[match[1]], match[2] or ""), self.info["video_path"])
             return self._inside(path), float(values["from_timestamp"])
         except (KeyError, TypeError, ValueError, ZeroDivisionError):
             raise BadData(f"its metadata does not say where episode {episode}'s {name} video is") from None
@@ -111,9 +116,9 @@ class LeRobotTable(Table):
         # The hub's cache links each file to a blob elsewhere, so only the written path is checked.
         if Path(relative).is_absolute() or ".." in Path(relative).parts:
             raise BadData(f"it names {relative}, which is outside its folder")
-        if not (path := self.folder / relative).is_file():
+        if not (self.folder / relative).is_file():
             raise BadData(f"{relative} is missing", "Get it, or leave that camera out with --observation.")
-        return path
+        return self.folder / relative
 
     def _picture(self, cell: Any) -> np.ndarray:
         try:
@@ -122,23 +127,24 @@ class LeRobotTable(Table):
         except (OSError, KeyError, TypeError, AttributeError, Image.DecompressionBombError) as error:
             raise BadData(f"one of its pictures cannot be read ({first_line(error)})") from None
 
-    def _stacked(self, name: str, frames: Iterator[np.ndarray]) -> np.ndarray:
-        found = [resized(frame, self.image_size) if self.image_size else frame for frame in frames]
-        if len({frame.shape for frame in found}) > 1:
+    def _stack(self, name: str, frames: Iterable[np.ndarray]) -> np.ndarray:
+        pictures = [resized(frame, self.image_size) if self.image_size else frame for frame in frames]
+        if len({picture.shape for picture in pictures}) > 1:
             raise BadData(f"the pictures of {name} differ in size", "Give them one with --image-size.")
-        return np.stack(found)
+        return np.stack(pictures)
 
 
 class _Video:
     """Decodes forwards, and starts again only to go back or to change files."""
 
-    def __init__(self, fps: float) -> None:
+    def __init__(self, frame_seconds: float) -> None:
         try:
             import av
         except ImportError:
             fix = "Install the decoder with `pip install 'offline-rl[lerobot]'`, or leave them out with --observation."
             raise BadData("its cameras are videos", fix) from None
-        self.av, self.tolerance = av, 0.5 / fps
+        self.av = av
+        self.tolerance = frame_seconds / 2
         self.path: Path | None = None
         self.opened = contextlib.ExitStack()
         self.frames: Iterator[Any] = iter(())
@@ -150,7 +156,8 @@ class _Video:
                 self.close()
                 # Naming the container keeps FFmpeg from following a playlist to other files or hosts.
                 video = self.opened.enter_context(self.av.open(self.opened.enter_context(path.open("rb")), "r", "mp4"))
-                self.path, self.frames = path, video.decode(video=0)
+                self.path = path
+                self.frames = video.decode(video=0)
                 self.current = next(self.frames, None)
             while self.current is not None and self.current.time < time - self.tolerance:
                 self.current = next(self.frames, None)

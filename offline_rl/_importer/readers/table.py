@@ -1,17 +1,20 @@
-"""What a file format has to provide."""
+"""What the reader of a file format provides, and helpers for column names."""
 
 import abc
+import contextlib
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from offline_rl._core.errors import did_you_mean
+from offline_rl._core.lists import abbreviated
+from offline_rl._store.source import BadData
+
 CHUNK_ROWS = 8192
 CHUNK_BYTES = 2**24
 MAX_COLUMNS = 20_000
-FILE_SHIFT = 40
-"""A row's number holds its file's number above this many bits."""
 
 
 class Chunk(NamedTuple):
@@ -19,18 +22,18 @@ class Chunk(NamedTuple):
     """Where each row is in the file, for messages."""
     columns: dict[str, Any]
     """NumPy arrays, or Arrow arrays of text."""
+    decimal: str = "."
 
 
 class Table(abc.ABC):
+    """One file, or one table in memory, with a row for each step."""
+
     names: list[str]
     format: str
     row_word = "row"
     expected_rows = 0
-    file_count = 1
     typed = True
     """Whether a column's type says anything: in a CSV file, 1 and 1.0 are the same."""
-    decimal = "."
-    """The decimal mark of the chunk that was yielded last."""
     episodic = False
     """Whether the file itself holds episodes apart. Its flags then end none, and its observations keep their keys."""
     discrete: bool | None = None
@@ -40,34 +43,69 @@ class Table(abc.ABC):
     dated: Sequence[str] = ()
     """The columns whose first row holds a date, whatever their names."""
     resized: Collection[str] = ()
+    obeys: Collection[str] = ()
+    """Which of the options `decimal`, `encoding` and `sheet` apply to the format."""
     notes: tuple[str, ...] = ()
 
     @abc.abstractmethod
-    def chunks(self, names: Sequence[str], labels: Sequence[str]) -> Iterator[Chunk]:
-        """These columns, in order of row. Text in `labels` stays text, even where it reads as numbers."""
+    def chunks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Chunk]:
+        """The named columns, in order of row. Those in `labels` hold no amounts, so they show no decimal mark."""
 
-    def place(self, row: int) -> str:
-        return f"{self.row_word} {row}"
+
+class Tables(NamedTuple):
+    """A log's tables. Only the first is open at the start, and it stands for the format."""
+
+    names: Sequence[str]
+    first: Table
+    others: Iterator[Table]
+
+
+@contextlib.contextmanager
+def naming_file(names: Sequence[str], number: int) -> Iterator[None]:
+    """Say which of several files a fault is in."""
+    try:
+        yield
+    except BadData as fault:
+        raise fault if len(names) == 1 else BadData(f"in {names[number]}, {fault}", fault.fix) from None
+
+
+def rows_per_chunk(row_bytes: int) -> int:
+    return min(max(CHUNK_BYTES // max(row_bytes, 1), 1), CHUNK_ROWS)
+
+
+def require_few_columns(count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise BadData(f"it is over the limit of {MAX_COLUMNS:,} columns")
 
 
 def plain_name(name: str) -> str:
     """`Next Obs[0] (m)` becomes `next_obs_0`."""
-    name = re.sub(r"\s*(\([^)]*[^\d)][^)]*\)|\[[^\]]*[^\d\]][^\]]*\])\s*$", "", name) or name
-    return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
+    without_unit = re.sub(r"\s*(\([^)]*[^\d)][^)]*\)|\[[^\]]*[^\d\]][^\]]*\])\s*$", "", name) or name
+    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", without_unit).lower()
+    return re.sub(r"[\W_]+", "_", snake_case).strip("_")
+
+
+def by_number(name: str) -> list[str | int]:
+    """A sort key that puts obs_2 before obs_10."""
+    parts = re.split(r"([0-9]+)", plain_name(name))
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def looks_like_date(cell: object) -> bool:
     return isinstance(cell, str) and re.match(r"\s*(\d{4}[-/]\d\d?[-/]\d|\d\d?[./-]\d\d?[./-]\d\d)", cell) is not None
 
 
-def by_number(name: str) -> list[str | int]:
-    """Sorts obs_2 before obs_10, so that the order of a file's columns does not matter."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", plain_name(name)))]
+def listed(names: Iterable[str]) -> str:
+    return abbreviated(names, 16)
 
 
-def listed(names: Sequence[str], most: int = 16) -> str:
-    return ", ".join(names) if len(names) <= most else f"{', '.join(names[: most - 2])} ... {names[-1]} ({len(names)})"
+def no_such(kind: str, wanted: str, names: Sequence[str]) -> BadData:
+    return BadData(f"it has no {kind} {wanted!r}", f"{did_you_mean(wanted, names)} It has {listed(names)}.".strip())
 
 
-def rows_per_chunk(row_bytes: int) -> int:
-    return min(max(CHUNK_BYTES // max(row_bytes, 1), 1), CHUNK_ROWS)
+def undecodable(error: UnicodeError, encoding: str | None) -> BadData:
+    near = ""
+    if isinstance(error, UnicodeDecodeError):
+        near = f" (at {error.object[max(error.start - 10, 0) : error.end + 10]!r})"
+    fix = "Name its encoding, as in `--encoding cp1252` for Windows or `--encoding utf-16`, or save it as UTF-8."
+    return BadData(f"it is not {encoding or 'UTF-8'} text{near}", fix)

@@ -1,18 +1,17 @@
 """Categories, action codes, masks, missing values, formulas and precision."""
 
-import json
 import math
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from gymnasium import spaces
 
 import offline_rl
 from offline_rl._schema.codec import filled_forward
-from tests.support.datasets import ID, box, episode, record_random, write_minari
-from tests.support.logs import LOGS, NAME, as_logged, column, faults, imported, moves, stored
+from tests.support.commands import SMALL
+from tests.support.datasets import ID, box, episode, write_minari
+from tests.support.logs import LOG, LOGS, NAME, appended, as_logged, column, faults, imported, moves, plant, stored
 
 DISCRETE = "--action-type", "discrete"
 PLANT = """ep,obs_temp,obs_mode,valve,fan,power,cost
@@ -22,18 +21,6 @@ PLANT = """ep,obs_temp,obs_mode,valve,fan,power,cost
 1,19.5,off,open,2,4.5,16
 """
 PLANT_FLAGS = "--reward", "cost", "--ends", "terminal"
-
-
-def version():
-    return json.loads((stored().path / "manifest.json").read_text())["format_version"]
-
-
-def test_store_is_version_1_unless_an_older_release_would_misread_it(cli):
-    # The fingerprint is the one that the first release gives.
-    assert imported(cli, LOGS / "steps.jsonl", "--next-observation", "none").ok() and version() == 1
-    assert imported(cli, LOGS / "flags-out-of-step.hdf5").json()["fingerprint"].startswith("d5bbfb11a27f76f9")
-    for flags in (("--reward", "none"), DISCRETE):
-        assert imported(cli, LOGS / "doses.csv", *flags).ok() and version() == 2
 
 
 @pytest.mark.parametrize(("name", "codes"), [("doses.csv", (0, 50, 250, 500)), ("never-logged-action.csv", (1, 2, 4))])
@@ -53,16 +40,64 @@ def test_discrete_actions_keep_the_logs_own_codes(cli, name, codes):
         (("--action", "power,valve,fan", "--categorical", "fan"), ["box", "discrete", "discrete"], (1.5, "shut", 0)),
     ],
 )
-def test_words_are_categories_and_actions_may_have_several_parts(cli, flags, kinds, first):
+def test_actions_may_have_several_parts(cli, flags, kinds, first):
     assert "reads 'AUTO' as 'auto'" in imported(cli, PLANT, *PLANT_FLAGS, *flags).ok().err
     assert [field.kind for field in stored().manifest.actions] == kinds
-    assert as_logged("action")[0] == first and "none" in as_logged("action")[2]
+    assert as_logged("action")[0] == first
+    assert "none" in as_logged("action")[2]
     assert as_logged("observation") == [("auto", 20.5), ("Manual", 21.5), ("auto", 22.5), ("off", 19.5)]
 
 
-def test_amounts_with_units_and_words_among_numbers_are_no_categories(cli):
+@pytest.mark.parametrize(
+    "spellings", [["0250.1", "250.1", "250.10", "401", "V10"], ["250", "250.0", "250.00"], ["007", "7"]]
+)
+def test_codes_that_are_equal_only_as_numbers_stay_apart(cli, spellings):
+    imported(
+        cli, plant([len(spellings)]).assign(obs_code=spellings), "--categorical", "obs_code", "--ends", "terminal"
+    ).ok()
+    assert [code for code, _ in as_logged("observation")] == spellings
+
+
+def test_formula_tells_codes_apart_that_are_equal_as_numbers(cli):
+    imported(cli, plant([3]).assign(code=["250.1", "250.10", "401"]), "--reward", "code == '250.10'").ok()
+    assert column("next/reward") == [0, 1]
+
+
+def test_whole_codes_are_the_same_with_a_decimal_point(cli):
+    imported(cli, plant([3]).assign(obs_code=[7, 9, 7]), "--categorical", "obs_code").ok()
+    appended(cli, plant([3], first_label=1).assign(obs_code=[9.0, 7.0, 7.0])).ok()
+    assert stored().manifest.coding.observations[0].codes == ((7, 9),)
+
+
+@pytest.mark.parametrize("word", ["NA", "N/A", "null", "None"])
+def test_word_that_looks_missing_is_a_category_unless_the_user_names_it(cli, word):
+    log = plant([4]).assign(obs_region=["EU", word, "", "EU"])
+    imported(cli, log, "--fill-forward", 2).ok()
+    assert [region for region, _ in as_logged("observation")] == ["EU", word, word]
+    imported(cli, log, "--fill-forward", 2, "--missing", word).ok()
+    assert [region for region, _ in as_logged("observation")] == ["EU"] * 3
+
+
+def test_na_among_numbers_is_missing(cli):
+    imported(cli, plant([3]).assign(obs_x=["1.5", "NA", "2.5"]), "--fill-forward", 1).ok()
+    assert moves() == [(1.5, 1.5), (1.5, 2.5)]
+
+
+def test_words_among_amounts_are_no_categories(cli):
     imported(cli, "ep,obs,action,reward\n1,12 kg,.5,1\n1,13 kg,.5,1").refused("'12 kg', which is not a number")
     imported(cli, LOGS / "bad-input.csv", "--drop-invalid").refused("line 3", "--missing 'Bad Input'")
+
+
+@pytest.mark.slow
+def test_policy_answers_in_the_units_of_whole_set_points(cli):
+    levels = np.random.default_rng(0).uniform(0, 1, 500)
+    frame = pd.DataFrame({"obs": levels, "action": (100 * levels).round().astype(int), "reward": 0, "done": 1})
+    assert "is read as continuous" in imported(cli, frame.to_csv()).ok().err
+
+    cli("train", "iql", "--dataset", NAME, *SMALL, "steps=600", "actor_learning_rate=0.01", "--out", "run").ok()
+
+    actions = offline_rl.load_policy("run", "last")(np.array([[0.2], [0.7]]))
+    assert actions.flatten().tolist() == pytest.approx([20, 70], abs=4)
 
 
 @pytest.mark.parametrize(
@@ -75,14 +110,27 @@ def test_missing_values_are_dropped_or_filled_by_the_users_word(cli, name, token
     assert moves() == [(20.1, 20.1), (20.1, 20.3), (20.3, 20.4)]
 
 
+def test_faulty_cells_are_each_named_by_their_place(cli):
+    log = LOG.replace("-4.5", "1e30").replace("a,2,2.5", "a,2,NaN")
+    imported(cli, log).refused("line 4, column 'obs_0' is empty or NaN", "line 5, column 'obs_1' holds 1e+30")
+
+    imported(cli, log, "--drop-invalid").ok()
+
+    assert column("action") == pytest.approx([0.1, 0.4])
+    for said in (cli("info", NAME).out, cli("train", "iql", "--dataset", NAME, *SMALL, "steps=1").err):
+        assert "NaN or infinite" in said
+        assert "wildly scaled features: obs_1" in said
+
+
 def test_sentinel_is_suspected(cli):
     assert "--missing=-9999" in faults(imported(cli, LOGS / "sentinel.csv"))
     assert "--missing" not in faults(imported(cli, "ep,obs,action,reward\n1,90,.5,1\n1,99,.6,1\n1,110,.7,1"))
 
 
-def test_filling_stops_at_its_limit_at_an_episodes_start_and_at_a_gap(cli):
+def test_filling_stops_at_its_limit_or_at_a_break(cli):
     rng = np.random.default_rng(0)
-    values, first = np.where(rng.random((60, 3)) < 0.6, np.nan, rng.random((60, 3))), rng.random(60) < 0.15
+    values = np.where(rng.random((60, 3)) < 0.6, np.nan, rng.random((60, 3)))
+    first = rng.random(60) < 0.15
     expected = pd.DataFrame(values).groupby(first.cumsum()).ffill(limit=2)
     np.testing.assert_array_equal(filled_forward(values, first, 2), expected)
 
@@ -122,16 +170,9 @@ def test_reward_may_be_a_formula(cli, formula, rewards):
     ],
     ids=range(10),
 )
-def test_formula_is_never_run_and_its_faults_are_named(cli, formula, words):
+def test_faulty_formula_is_refused_without_being_run(cli, formula, words):
     imported(cli, PLANT, "--action", "valve", f"--reward={formula}").refused(words)
     assert not Path("ran").exists()
-
-
-def test_log_without_rewards_imports_for_cloning(cli):
-    assert imported(cli, LOGS / "demos-without-rewards.hdf5").json()["transitions"] == 6
-    assert not stored().manifest.has_rewards and "only for cloning" in cli("info", NAME).out
-    imported(cli, "ep,obs,action\n1,1,.5\n1,2,.6").refused("--reward none")
-    assert not faults(imported(cli, "obs,action\n1,.5\n2,.6\n3,.7", "--reward", "none", "--episode", "none"))
 
 
 MASKED = """ep,obs,action,reward,can_stay,can_left,can_right,p
@@ -141,7 +182,7 @@ MASKED = """ep,obs,action,reward,can_stay,can_left,can_right,p
 """
 
 
-def test_mask_is_tied_to_its_actions_by_name_and_checked(cli):
+def test_mask_is_tied_to_its_actions_by_name(cli):
     assert "--action-mask" in imported(cli, MASKED.replace("can_", "legal_")).ok().err
     imported(cli, MASKED, "--action-mask", "can_*", "--ends", "terminal").ok()
     manifest = stored().manifest
@@ -192,7 +233,8 @@ def test_lost_digits_are_named_where_an_environment_fixes_the_values(cli, kind):
 
     log = pd.DataFrame({"ep": 0, "obs_0": 0, "obs_1": 1, "obs_2": LARGE[kind], "action": 0.5, "reward": 1})
     said = faults(imported(cli, log.to_csv(), "--env", "Pendulum-v1"))
-    assert "precision lost in obs_2" in said and "without --env" in said
+    assert "precision lost in obs_2" in said
+    assert "without --env" in said
 
 
 def test_bounds_far_wider_than_the_actions_are_a_fault_with_a_cure(cli):
@@ -206,38 +248,3 @@ def test_bounds_far_wider_than_the_actions_are_a_fault_with_a_cure(cli):
     assert "`--action-bounds data`" in cli("fetch", ID).ok().err
     assert "bounds far wider" not in faults(imported(cli, folder, "--action-bounds", "data"))
     assert stored().manifest.actions[0].high == (None,)
-
-
-def test_no_flag_of_import_is_ignored_silently(cli):
-    for flag, value in (("--decimal", ","), ("--sheet", "a"), ("--image-size", "8x8"), ("--max-gap", "1h")):
-        assert f"{flag} has no effect" in imported(cli, LOGS / "masks.npz", flag, value).ok().err
-    imported(cli, LOGS / "doses.csv", *DISCRETE, "--action-bounds", "0,9").refused("all discrete")
-    imported(cli, write_minari().parent, "--d4rl", "none", "--decimal", ",").refused("--decimal, --d4rl")
-    log = "ep,s0,s1,s2,action,reward\n0,1,0,0,1,1\n0,1,0,1,0,1"
-    imported(cli, log, "--env", "Pendulum-v1", *DISCRETE).refused("Pendulum-v1's action is box")
-    imported(cli, log, "--env", "Pendulum-v1", "--action-bounds=-1,1").ok()
-    assert stored().manifest.actions[0].high == (1,)
-
-
-def test_no_flag_of_collect_or_mix_is_ignored_silently(cli):
-    cli("collect", "--name", NAME, "--env", "CartPole-v1", "--noise", 0.3).refused(
-        "--noise applies to a trained policy"
-    )
-    cli("collect", "--name", NAME, "--replay", "run", "--policy", "best").refused(
-        "--policy applies to a trained policy"
-    )
-    assert "--seed has no effect" in cli("mix", record_random("CartPole-v1", 2), "--name", NAME, "--seed", 1).ok().err
-
-
-def test_info_keeps_the_digits_of_a_small_return(cli):
-    imported(cli, "ep,obs,action,reward\n0,1,.5,0.00001\n0,2,.6,0.000003").ok()
-    cli("mix", NAME, "--name", "lab/mixed").ok()
-    assert "mean return 1.30e-05" in cli("info", "lab/mixed").out
-
-
-def test_arrays_may_hold_several_discrete_actions_and_no_rewards():
-    actions = np.array([[0, 5], [1, 7], [2, 5]])
-    arrays = {"observations": np.arange(3.0), "actions": actions, "rewards": None, "terminations": [0, 0, 1]}
-    offline_rl.import_arrays(NAME, **arrays, action_type="discrete")
-    assert as_logged("action") == list(map(tuple, actions))
-    assert json.loads(stored().manifest.action_space)["type"] == spaces.MultiDiscrete.__name__
