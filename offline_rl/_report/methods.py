@@ -37,6 +37,8 @@ class RunResult:
         named = read_method(run)
         # What the user asked for: a value that the preset `auto` chose reads "auto".
         self.recipe = run.method_values()
+        if run.record.legacy_preprocessing:
+            self.recipe["preprocessing"] = "0.1.0"
         # What the run trained with.
         chosen = self.settings.model_dump(include=set(run.record.automatic) & set(self.recipe))
         self.values = self.recipe | chosen

@@ -15,7 +15,8 @@ from offline_rl._core.errors import OfflineRLError, explained
 from offline_rl._core.lists import Item, abbreviated, grouped
 from offline_rl._report.methods import RETURN, Method, RunResult, differing, methods_of
 from offline_rl._runs.collapse import collapse_of
-from offline_rl._runs.discovery import find_runs
+from offline_rl._runs.discovery import find_run_folders
+from offline_rl._runs.migrations import was_scored_in_wrong_maze
 from offline_rl._runs.run import Run
 from offline_rl._schema.manifest import Manifest
 
@@ -83,7 +84,7 @@ class Results:
         self._damaged_extras: list[str] = []
         if not paths:
             raise OfflineRLError("No folder was given. Pass a run's folder or a sweep's.")
-        folders = [run.path for run in find_runs(paths)]
+        folders = find_run_folders(paths)
         self._root = os.path.commonpath([folder.resolve().parent for folder in folders])
         for folder in folders:
             try:
@@ -215,8 +216,7 @@ def are_separate_datasets(tasks: Sequence[Task]) -> bool:
 
 
 def _scored_in_another_maze(run: RunResult) -> bool:
-    """The release that recorded no simulators followed an evaluation spec whose walls were not the data's."""
-    return run.run.record.dataset.names_another_maze and bool(run.attempts) and not run.simulators
+    return was_scored_in_wrong_maze(run.run.record.dataset, run.attempts)
 
 
 def _task_key(run: RunResult) -> tuple:

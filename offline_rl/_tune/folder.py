@@ -62,6 +62,11 @@ class SearchFolder:
             raise OfflineRLError(f"{self.path} exists, and holds no search. Choose another --out.")
         return None
 
+    def has_legacy_split(self) -> bool:
+        """Whether it holds runs that set episodes aside as release 0.1.0 did. New runs set others aside."""
+        runs = runs_in(self.path / "trials")
+        return any(run.record.legacy_preprocessing and not run.settings.eval_episodes for run in runs)
+
     def save(self, journal: Journal) -> None:
         write_json(self.path / JOURNAL_NAME, journal.model_dump())
 
@@ -112,6 +117,11 @@ class SearchFolder:
             distinct.setdefault(identity(spec.settings), spec)
         plan = make_plan(list(distinct.values()), folder, runs_in(folder))
         missing = [planned.spec for planned in plan if not (planned.existing and _has_result(planned.existing))]
+        if not all(planned.existing for planned in plan) and self.has_legacy_split():
+            raise OfflineRLError(
+                f"Release 0.1.0 began the search in {self.path}, and new runs would train on the episodes that it kept "
+                "for the verdict. Choose another --out."
+            )
         if missing:
             self._train(missing, folder)
             plan = make_plan(list(distinct.values()), folder, runs_in(folder))

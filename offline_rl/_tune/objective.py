@@ -62,7 +62,7 @@ class ModelObjective:
 
     name = "model"
 
-    def __init__(self, store: Store, starts: Sequence[Settings], seed: int) -> None:
+    def __init__(self, store: Store, starts: Sequence[Settings], seed: int, legacy_split: bool) -> None:
         first = starts[0]
         self._store = store
         self._seed = seed
@@ -80,8 +80,7 @@ class ModelObjective:
         count = held_out_episodes(first.model_copy(update=held_out), store.manifest)
         if not count:
             raise OfflineRLError("Tuning from data alone needs episodes for the verdict. Raise validation_fraction.")
-        self._held_out_count = count
-        self._for_verdict = held_out_mask(store, count)
+        self._for_verdict = held_out_mask(store, count, by_hash=legacy_split)
         reason = why_no_model(self._episodes(~self._for_verdict))
         if reason:
             raise OfflineRLError(f"Cannot tune from {first.source} alone: {reason}. Import it with --env.")
@@ -102,9 +101,7 @@ class ModelObjective:
     def confirm(self, runs: list[Run]) -> list[TuneRun]:
         policies = [saved_policy(run, run.saved_policy("last")) for run in runs]
         with configure_torch(choose_device("auto"), choose_threads(None)):
-            # Runs that release 0.1.0 made held out other episodes.
-            unseen = held_out_mask(self._store, self._held_out_count, by_hash=runs[0].record.legacy_preprocessing)
-            estimates = Estimator(self._episodes(unseen), self._seed).estimates(policies)
+            estimates = Estimator(self._episodes(self._for_verdict), self._seed).estimates(policies)
         confirmed = []
         for run, estimate in zip(runs, estimates, strict=True):
             assert estimate.simulated and estimate.logger
@@ -118,7 +115,7 @@ Objective = EnvironmentObjective | ModelObjective
 
 
 def choose_objective(
-    store: Store, starts: Sequence[Settings], seed: int, episodes: int | None, offline: bool
+    store: Store, starts: Sequence[Settings], seed: int, episodes: int | None, offline: bool, legacy_split: bool
 ) -> Objective:
     reason = None if offline else why_no_environment(store.manifest)
     if not (offline or reason):
@@ -127,4 +124,4 @@ def choose_objective(
         raise OfflineRLError("--episodes counts episodes in an environment, and this search uses none. Leave it out.")
     if reason:
         note(f"{reason} Runs are judged from the data alone.")
-    return ModelObjective(store, starts, seed)
+    return ModelObjective(store, starts, seed, legacy_split)

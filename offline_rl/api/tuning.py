@@ -67,9 +67,10 @@ def tune(
     parallel = parallel or (1 if needs_this_process else default_parallel())
     folder = SearchFolder(optional_path(out) or Path("runs", name), profile, parallel)
     spaces = list(map(folder.with_earlier_choices, spaces))
-    for space in spaces:
-        require_trainable(space.start.settings, store.manifest)
-    objective = choose_objective(store, [space.start.settings for space in spaces], seed, episodes, offline)
+    starts = [space.start.settings for space in spaces]
+    for start in starts:
+        require_trainable(start, store.manifest)
+    objective = choose_objective(store, starts, seed, episodes, offline, folder.has_legacy_split())
     cloning = baselines(spaces[0].start)
     question = {
         "data": store.manifest.fingerprint,

@@ -93,6 +93,12 @@ def test_runs_for_which_auto_chose_differently_on_the_same_data_are_not_pooled()
     assert {row.method: row.mean for row in scores()} == {"iql (auto) n_step=10": 1, "iql (auto) n_step=5": 2}
 
 
+def test_runs_whose_data_was_scaled_as_the_last_release_did_are_kept_apart():
+    make_run([0, 1], seed=0).save_record(legacy_preprocessing=True)
+    make_run([0, 2], seed=1)
+    assert {row.method: row.mean for row in scores()} == {"iql preprocessing=0.1.0": 1, "iql": 2}
+
+
 def test_two_classes_of_one_name_are_two_methods():
     one, two = write_namesakes()
     make_run([0, 1], one)

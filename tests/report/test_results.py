@@ -77,7 +77,7 @@ def test_runs_scored_in_another_maze_or_simulator_are_flagged():
     assert "different versions of mujoco" in below
 
 
-@pytest.mark.parametrize("file", ["method.json", "metrics.jsonl", "status.json"])
+@pytest.mark.parametrize("file", ["run.json", "config.yaml", "method.json", "metrics.jsonl", "status.json"])
 @pytest.mark.parametrize("suffix", ["md", "tex", "csv"])
 def test_damaged_run_is_named_in_the_table(file, suffix):
     make_run([1, 2], name="sound")
@@ -90,8 +90,14 @@ def test_damaged_run_is_named_in_the_table(file, suffix):
     assert report.scores[0].mean == 2
 
 
+def test_run_that_lost_its_record_is_named():
+    make_run([1, 2])
+    (make_run([1, 2], seed=1, name="broken").path / "run.json").unlink()
+    assert "The run broken cannot be read" in markdown()[1]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("file", ["estimates.json", "predictions.json"])
+@pytest.mark.parametrize("file", ["run.json", "estimates.json", "predictions.json"])
 def test_every_damaged_run_is_named_in_the_document(file):
     make_run([1, 2])
     for number in range(6):

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -159,6 +160,11 @@ def test_without_an_environment_the_verdict_rests_on_episodes_kept_apart(cli, mo
     assert (len(choosing), len(judging)) == (160, 80)
     assert trained_on <= choosing
     assert not choosing & judging
+
+    (trial,) = Path(result["folder"]).glob("trials/*-seed0")
+    Run.open(trial).save_record(legacy_preprocessing=True)
+    shutil.rmtree(Path(result["folder"], "confirmation"))
+    cli("tune", "bc", *words, "best_fraction=0.25").refused("Release 0.1.0 began")
 
 
 @pytest.mark.parametrize(
