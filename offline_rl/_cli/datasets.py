@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -36,10 +36,6 @@ def show_datasets(datasets: "list[Dataset]", as_json: bool) -> None:
         for dataset in datasets
     ]
     show(one_or_many([dict(dataset) for dataset in datasets]), "\n".join(lines), as_json)
-
-
-def show_stores(stores: Any, as_json: bool) -> None:  # ALIAS
-    show_datasets([offline_rl.Dataset.of(store) for store in stores], as_json)
 
 
 @app.command()

@@ -1,6 +1,5 @@
 """Writing files so that a crash leaves the old content or the new, and reading small text files."""
 
-import codecs
 import contextlib
 import errno
 import hashlib
@@ -91,10 +90,6 @@ def sync_folder(folder: Path) -> None:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def encoding_of(start: bytes) -> str:  # ALIAS
-    return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
 
 
 def read_text(path: Path, limit: int, fix: str = "") -> str:

@@ -127,8 +127,3 @@ class Manifest(Description):
     def mean_return(self) -> float | None:
         """None for a run that starts without data."""
         return self.returns.mean if self.episodes else None
-
-    def summary(self) -> dict[str, Any]:
-        facts = ("dataset_id", "episodes", "steps", "transitions", "reward_sum", "returns", "fingerprint", "source")
-        values = self.model_dump(mode="json")
-        return {key: values[key] for key in (*facts, "notes", "faults")}

@@ -89,9 +89,6 @@ class Store:
                 raise damaged(path, f"{name} has {size:,} of {column.bytes:,} bytes")
         return store
 
-    def summary(self) -> dict[str, Any]:
-        return self.manifest.summary() | {"path": str(self.path)}
-
     def file(self, name: str) -> Path:
         return self.path / f"{name}.memmap"
 
