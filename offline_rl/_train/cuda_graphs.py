@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from offline_rl._core.console import warn
+from offline_rl._core.console import note_once, warn
 from offline_rl._core.errors import first_line
 
 # Optimisers, libraries and caches set themselves up in the first calls, which a graph must not record.
@@ -84,6 +84,7 @@ class Graphs:
             self.enabled = False
             self._graphs.clear()
         else:
+            note_once("The update runs as a CUDA graph.")
             self._graphs[variant] = _Graph(graph, inputs, static_outputs)
         return outputs
 

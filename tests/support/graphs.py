@@ -1,8 +1,6 @@
-"""A stand-in for a CUDA graph on a CPU: it replays the recorded operations, and runs none of the Python around them."""
+"""Recording the operations that torch runs."""
 
-import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 class Operations(TorchDispatchMode):
@@ -18,22 +16,3 @@ class Operations(TorchDispatchMode):
     @property
     def names(self):
         return [str(operation) for operation, *_ in self.calls]
-
-
-def recorded(function):
-    with Operations() as operations:
-        outputs = function()
-
-    fresh = {}
-
-    @torch.no_grad()
-    def replay():
-        fresh.clear()
-        for operation, args, kwargs, result in operations.calls:
-            if "profiler" not in str(operation):
-                args, kwargs = tree_map_only(torch.Tensor, lambda one: fresh.get(id(one), one), (args, kwargs))
-                fresh.update(zip(map(id, tree_leaves(result)), tree_leaves(operation(*args, **kwargs)), strict=True))
-        if outputs is not None:
-            outputs.copy_(fresh[id(outputs)])
-
-    return replay, outputs
