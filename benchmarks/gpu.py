@@ -15,7 +15,8 @@ import torch
 from workbench import row, table
 
 CHECKOUT = Path(__file__).absolute().parent.parent
-TIME_LIMIT, TESTS_TIME_LIMIT = 570, 270
+TIME_LIMIT = 570
+TESTS_TIME_LIMIT = 270
 VARIANTS = {
     "cql": ["members=8", "members=8 precision=tf32", "members=8 precision=bfloat16", "members=8 penalty_fraction=0.5"],
     "iql": ["members=8", "members=16"],
@@ -39,7 +40,8 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--seconds", default="1", help="of each turn")
     parser.add_argument("--algorithms", nargs="+", default=list(VARIANTS), choices=list(VARIANTS))
-    args, deadline = parser.parse_args(), time.monotonic() + TIME_LIMIT
+    args = parser.parse_args()
+    deadline = time.monotonic() + TIME_LIMIT
     if args.device != "cpu" and not torch.cuda.is_available():
         sys.exit("Torch sees no GPU here. `offline-rl doctor` says why.")
 
@@ -47,7 +49,7 @@ def main() -> None:
     row("Device", "CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device), "")
     row("Torch, CUDA", f"{torch.__version__}, {torch.version.cuda}", "")
     all_well, lines = output_of(
-        ["-m", "pytest", "-q", "-n0", "--tb=line", "-rf", "tests/train/test_gpu.py"], TESTS_TIME_LIMIT
+        ["-m", "pytest", "-q", "-n0", "-m", "", "--tb=line", "-rf", "tests/train/test_gpu.py"], TESTS_TIME_LIMIT
     )
     for line in [*(line for line in lines if line.startswith("FAILED")), lines[-1]]:
         row("Tests", line.replace("|", "/"), "")

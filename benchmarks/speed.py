@@ -27,10 +27,8 @@ TUNED_TORCHRL = {
     "TorchRL, eager, default Adam": ("with_torchrl", "unfused"),
     "TorchRL, compiled": ("with_torchrl", "compiled"),
 }
-D3RLPY, OURS = (
-    {"d3rlpy": ("with_d3rlpy", "")},
-    {"offline-rl": ("with_offline_rl", ""), "offline-rl, MKL": ("with_offline_rl", "mkl")},
-)
+D3RLPY = {"d3rlpy": ("with_d3rlpy", "")}
+OURS = {"offline-rl": ("with_offline_rl", ""), "offline-rl, MKL": ("with_offline_rl", "mkl")}
 # Ratios are to the first contender. Neither peer has every algorithm.
 CONTENDERS = {
     "cql": TORCHRL | TUNED_TORCHRL | D3RLPY | {"offline-rl, exact": ("with_offline_rl", "penalty=exact")} | OURS,
@@ -48,14 +46,12 @@ CONTENDERS = {
 
 
 class Contender:
-    def __init__(
-        self, python: str, script: str, arguments: list[str], threads: int, folder: Path, checkout: Path = CHECKOUT
-    ) -> None:
-        self.log = folder / f"{checkout.name}-{script}-{'-'.join(arguments)}.log"
-        variables = {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "PYTHONPATH": str(checkout)}
+    def __init__(self, python: str, script: str, arguments: list[str], threads: int, folder: Path) -> None:
+        self.log = folder / f"{script}-{'-'.join(arguments)}.log"
+        variables = {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "PYTHONPATH": str(CHECKOUT)}
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [python, checkout / "benchmarks" / "contenders" / f"{script}.py", *arguments],
+                [python, CHECKOUT / "benchmarks" / "contenders" / f"{script}.py", *arguments],
                 cwd=folder,
                 env=os.environ | variables,
                 stdin=subprocess.PIPE,
@@ -73,11 +69,6 @@ class Contender:
 
 def race(algorithm: str, threads: int, args: argparse.Namespace, folder: Path) -> None:
     contenders = {}
-    if args.release:
-        arguments = [algorithm, "", args.device]
-        contenders["the release"] = Contender(
-            sys.executable, "with_offline_rl", arguments, threads, folder, args.release
-        )
     variants = {f"offline-rl, {words}": ("with_offline_rl", words) for words in args.variants}
     for name, (script, variant) in (CONTENDERS[algorithm] | variants).items():
         python = {"with_d3rlpy": args.d3rlpy_python, "with_sheeprl": args.sheeprl_python}.get(script, sys.executable)
@@ -105,9 +96,6 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--skip", nargs="+", default=[], metavar="CONTENDER")
     parser.add_argument("--only", nargs="*", metavar="CONTENDER")
-    parser.add_argument(
-        "--release", type=lambda text: Path(text).absolute(), help="an earlier checkout, as the baseline"
-    )
     parser.add_argument(
         "--variants", nargs="+", default=[], metavar="WORDS", help="more of ours, such as 'members=16 hidden_width=64'"
     )

@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from offline_rl._core.files import file_lock, write_json
+from offline_rl._core.files import write_json
+from offline_rl._core.locks import file_lock
 
 RECORD = Path(__file__).absolute().parent.parent / "datasets" / "record.py"
 MEDIUM, MIXED = "local/hopper/medium-v0", "local/hopper/mixed-v0"

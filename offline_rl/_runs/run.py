@@ -18,8 +18,9 @@ import yaml
 from filelock import Timeout
 
 from offline_rl import __version__
-from offline_rl._core.errors import OfflineRLError, first_line, too_new
-from offline_rl._core.files import file_lock, is_locked, read_json, write_atomically, write_json
+from offline_rl._core.errors import OfflineRLError, check_format_version, first_line
+from offline_rl._core.files import read_json, write_atomically, write_json
+from offline_rl._core.locks import file_lock, is_locked
 from offline_rl._runs import data_return, migrations
 from offline_rl._runs.data_return import DataReturn
 from offline_rl._runs.record import FORMAT_VERSION, RunRecord, method_values, read_settings
@@ -100,9 +101,7 @@ class Run:
             fault = f"it has no {RECORD_NAME}" if path.is_dir() else "there is no such folder"
             raise OfflineRLError(f"{path} is not a run: {fault}. Pass the folder that `offline-rl train` printed.")
         values = read_json(path / RECORD_NAME, _RESTORE)
-        version = values.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise too_new(f"The run at {path}", version, FORMAT_VERSION)
+        check_format_version(f"The run at {path}", values.get("format_version"), FORMAT_VERSION)
         try:
             return cls(path, RunRecord.model_validate(migrations.run_record(values, _checkpoints_in(path))))
         except ValueError as error:

@@ -20,7 +20,8 @@ from filelock import FileLock
 
 from offline_rl._core.console import note, printable, warn
 from offline_rl._core.errors import OfflineRLError, first_line
-from offline_rl._core.files import file_lock, read_json, write_json
+from offline_rl._core.files import read_json, write_json
+from offline_rl._core.locks import file_lock
 from offline_rl._runs.methods import read_method
 from offline_rl._runs.rows import Row
 from offline_rl._runs.run import Run

@@ -33,7 +33,7 @@ CHECKPOINT_VERSION = 3
 EXACT_TOLERANCE = 1e-4
 LOOSE_TOLERANCE = 0.02
 MOST_OTHER_ACTIONS = 0.25
-_LIBRARY_FOLDERS = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "/proc", "/sys", "/dev", "/etc")
+_LIBRARY_FOLDERS = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "/proc", "/sys", "/etc")
 _opened: list[set[str]] = []
 
 

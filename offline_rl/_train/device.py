@@ -14,7 +14,7 @@ import torch
 
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError, first_line
-from offline_rl._core.paths import usable_cores
+from offline_rl._core.process import usable_cores
 from offline_rl.nets.linear import cpu_capabilities
 
 CPU = torch.device("cpu")

@@ -1,11 +1,9 @@
-"""What a run measures of itself while it trains: returns, errors on held-out episodes, and its model's predictions.
+"""What a run measures of itself while it trains: returns, errors on held-out episodes, and its model's predictions."""
 
-Each environment is built, stepped and closed within one call: an OpenGL context belongs to the thread that made it.
-"""
-
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -14,7 +12,7 @@ from offline_rl._core.batch import BatchSpec, Rows, as_tensordict
 from offline_rl._core.console import amount, warn
 from offline_rl._core.random import Stream
 from offline_rl._envs.agents import PolicyAgent, evaluation_mode, stacked
-from offline_rl._envs.evaluation import Evaluation, Evaluator
+from offline_rl._envs.evaluator import Evaluation, Evaluator
 from offline_rl._envs.make import NoEnvironment, make_environment
 from offline_rl._envs.rollout import Rollout
 from offline_rl._replay.online_buffer import OnlineBuffer
@@ -24,6 +22,7 @@ from offline_rl._runs.rows import Row
 from offline_rl._schema.manifest import Manifest
 from offline_rl._settings.schema import CriticSettings
 from offline_rl._train.learner import Learner
+from offline_rl._train.lent_environment import is_lent
 from offline_rl._train.online import as_step
 from offline_rl.algorithms import Algorithm
 
@@ -35,16 +34,20 @@ MOST_STEPS_PLAYED = 1000
 """Rewards after these hardly count in a discounted return."""
 
 
-def is_lent(dataset: Manifest) -> bool:
-    return False
+@contextlib.contextmanager
+def _evaluator(learner: Learner) -> Iterator[Evaluator]:
+    """There is only one of an environment that the user lent, so its episodes are played in turn."""
+    dataset = learner.run.record.dataset
+    with make_environment(dataset) if is_lent(dataset) else contextlib.nullcontext() as lent:
+        yield Evaluator(dataset, learner.settings.eval_episodes, learner.settings.eval_seed, lent)
 
 
 def can_evaluate(learner: Learner) -> bool:
     if not learner.settings.eval_episodes:
         return False
     try:
-        with Evaluator(learner.run.record.dataset, 1, learner.settings.eval_seed) as evaluator:
-            evaluator.require_goals(learner.policy)
+        with _evaluator(learner) as evaluator:
+            evaluator.check(learner.policy)
     except NoEnvironment as error:
         warn(f"{error} Training goes on without evaluation.")
         return False
@@ -55,10 +58,7 @@ def can_evaluate(learner: Learner) -> bool:
 def evaluate(learner: Learner, check_stop: Callable[[], None]) -> Row:
     settings = learner.settings.group(CriticSettings)
     dataset = learner.run.record.dataset
-    with (
-        evaluation_mode(learner.algorithm),
-        Evaluator(dataset, settings.eval_episodes, settings.eval_seed) as evaluator,
-    ):
+    with evaluation_mode(learner.algorithm), _evaluator(learner) as evaluator:
         result = evaluator.run(learner.policy, on_step=check_stop)
         predicted = _predicted_value(learner, result)
     scores = {"eval/return": float(result.returns.mean()), "eval/return_std": float(result.returns.std())}

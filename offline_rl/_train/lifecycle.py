@@ -20,6 +20,7 @@ from offline_rl._settings.schema import OPERATIONAL, OnlineSettings, Settings
 from offline_rl._settings.user_code import require_not_importing
 from offline_rl._train.building import algorithm_of, build_algorithm, read_checkpoint
 from offline_rl._train.checkpoints import newest_checkpoint
+from offline_rl._train.lent_environment import require_lent
 from offline_rl._train.requirements import manifest_of, require_device, require_tensorboard, require_trainable, store_of
 from offline_rl._train.start import require_same_inputs
 
@@ -64,6 +65,7 @@ def create_finetuning(
     if not parent.checkpoints():
         raise OfflineRLError(f"{parent.path} has no checkpoint. Run `offline-rl resume` on it first.")
     dataset = parent.record.dataset
+    require_lent(dataset)
     if reason := why_no_environment(dataset):
         raise OfflineRLError(f"Cannot fine-tune {parent.path} without its environment. {reason}")
     require_trainable(settings, dataset)
@@ -133,6 +135,7 @@ def _require_resumable(run: Run, settings: Settings) -> None:
     require_device(settings)
     require_tensorboard(settings)
     require_same_inputs(run)
+    require_lent(run.record.dataset)
     store_of(run)
     newest_checkpoint(run)
     run.attempts.read()

@@ -5,6 +5,7 @@ from typing import Any
 
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
+from offline_rl._envs.make import empty_dataset, make_environment, registered_spec
 from offline_rl._runs.run import Run
 from offline_rl._schema.manifest import Manifest
 from offline_rl._schema.spaces import choices_of, describe, is_discrete, numeric
@@ -13,6 +14,7 @@ from offline_rl._settings.schema import CriticSettings, DatasetOrEnvSettings, Of
 from offline_rl._sources.fetch import fetch, reopen
 from offline_rl._store.integrity import check_for_training
 from offline_rl._store.store import Store
+from offline_rl._train.lent_environment import is_lent
 
 AUTOMATIC_FRACTION = 0.1
 FEWEST_TO_HOLD_OUT = 5
@@ -21,8 +23,6 @@ MOST_CHOICES = 2**16
 
 def manifest_of(settings: Settings) -> Manifest:
     """What a run records of its data and its environment. It fetches the dataset."""
-    from offline_rl._envs.make import empty_dataset, make_environment, registered_spec
-
     if not settings.source:
         raise OfflineRLError(f"{settings.algorithm} has nothing to learn from. Add --dataset ID, or --env ID.")
     if settings.from_scratch:
@@ -145,6 +145,8 @@ def _require_no_data_needed(settings: Settings, dataset: Manifest) -> None:
             f"{settings.algorithm} starts with no data to take statistics from. Set normalize_observations=false, "
             "and a number for reward_scale."
         )
+    if settings.group(DatasetOrEnvSettings).environments > 1 and is_lent(dataset):
+        raise OfflineRLError("An environment object plays one episode at a time. Set environments=1, or pass an ID.")
     if any(None in (*field.low, *field.high) for field in dataset.actions if not choices_of(field)):
         raise OfflineRLError(f"{settings.source} has actions without bounds. Give its action space finite ones.")
 

@@ -31,6 +31,7 @@ from offline_rl._train import checkpoints, evaluation, start
 from offline_rl._train.check import users_mistake
 from offline_rl._train.device import CPU, choose_device, choose_threads, configure_torch
 from offline_rl._train.learner import Learner
+from offline_rl._train.lent_environment import is_lent
 from offline_rl._train.population import Population, Snapshot, populations
 from offline_rl._train.requirements import held_out_episodes, store_of
 from offline_rl._train.tensorboard_logger import TensorBoardLogger
@@ -342,7 +343,7 @@ class Monitor:
         self.trainer = trainer
         self.run = learner.run
         self.settings = learner.run.settings
-        self.shares_environment = evaluation.is_lent(self.run.record.dataset)
+        self.shares_environment = is_lent(self.run.record.dataset)
         self._evaluates = self._finished = self._collapsed = False
         self._tensorboard: TensorBoardLogger | None = None
         self._saved_step = self._timed_step = learner.step

@@ -22,6 +22,7 @@ from offline_rl._settings.registry import find_algorithm
 from offline_rl._settings.resolve import COMMAND_LINE
 from offline_rl._train import lifecycle, trainer
 from offline_rl._train.check import find_mistakes
+from offline_rl._train.lent_environment import environment_id, lend
 from offline_rl.api._arguments import PathLike, as_list, optional_path
 
 __all__ = ["TrainedRun", "check_algorithm", "finetune", "resume", "settings", "train"]
@@ -100,7 +101,7 @@ def train(
         if "seed" in overrides:
             raise OfflineRLError("seed and seeds are both given. Keep one.")
         overrides["seed"] = seeds if isinstance(seeds, str) else ",".join(map(str, as_list(seeds)))
-    with _as_a_command(), _environment_name(env) as name:
+    with _as_a_command(), contextlib.nullcontext(env) if isinstance(env, str | None) else lend(env) as name:
         overrides |= {"env": name} if name else {}
         layers = Layers(algorithm, overrides, as_list(preset), optional_path(config), "in the call")
         if seeds is None:
@@ -151,9 +152,9 @@ def resume(
     class with no file, as in a notebook, and `env` only for a run that was given an environment object.
     """
     path = Path(run)
-    with _as_a_command(), _environment_name(env):
-        is_single = is_run(path) or not path.is_dir()
-        runs = [Run.open(path)] if is_single else find_runs([path])
+    is_single = is_run(path) or not path.is_dir()
+    runs = [Run.open(path)] if is_single else find_runs([path])
+    with _as_a_command(), _lent_again(env, runs[0]):
         lifecycle.prepare_to_resume(runs, _as_text(settings), algorithm)
         if is_single:
             return _trained(runs[0], callback)
@@ -175,8 +176,8 @@ def finetune(
 
     It has the same settings, but for any given here. `algorithm`, `env` and `callback` are as for `resume`.
     """
-    with _as_a_command(), _environment_name(env):
-        parent = Run.open(Path(run))
+    parent = Run.open(Path(run))
+    with _as_a_command(), _lent_again(env, parent):
         created = lifecycle.create_finetuning(
             parent, _as_text(settings), optional_path(config), optional_path(out), algorithm
         )
@@ -208,8 +209,12 @@ def _with_seed(callback: RowCallback | None) -> trainer.Callback | None:
     return callback and (lambda run, row: callback(row | {"seed": run.settings.seed}))
 
 
-def _environment_name(env: str | gym.Env | None) -> contextlib.AbstractContextManager[str | None]:
-    return contextlib.nullcontext(env if isinstance(env, str) else None)
+def _lent_again(env: gym.Env | None, run: Run) -> contextlib.AbstractContextManager[object]:
+    if env is None:
+        return contextlib.nullcontext()
+    if environment_id(run.record.dataset) not in (dict(run.settings).get(key) for key in ("env", "eval_env")):
+        raise OfflineRLError(f"{run.path} began without `env`, and its environment cannot change. Leave it out.")
+    return lend(env, environment_id(run.record.dataset))
 
 
 def _as_text(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import offline_rl
+from offline_rl import algorithms
 from offline_rl._runs.run import Run
 from offline_rl._sources.fetch import fetch
 from tests.support.commands import SMALL, TINY
@@ -68,3 +69,19 @@ def test_best_episodes_never_include_held_out_ones_and_need_rewards(cli):
         "test/demos", observations=np.eye(4), actions=np.eye(4) / 2, rewards=None, episode_ids=[0, 0, 1, 1]
     )
     cli("train", "bc", "--dataset", "test/demos", "best_fraction=0.5").refused("no episode is better")
+
+
+def test_validation_of_sequences_is_sized_in_steps():
+    seen = []
+
+    class Windowed(algorithms.BC):
+        needs = algorithms.BatchSpec(window=64)
+
+        def validation_errors(self, batch, random):
+            seen.append(batch.batch_size.numel())
+            return {"error": batch["mask"].float()}
+
+    write_minari([episode(300, number) for number in range(10)])
+    offline_rl.train(Windowed, ID, steps=1, hidden_width=4, batch_size=2)
+    assert max(seen) == 256
+    assert sum(seen) == 2 * 2048

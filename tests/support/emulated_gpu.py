@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 from tensordict import MemoryMappedTensor
-from torch.utils._python_dispatch import _disable_current_modes, TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, return_and_correct_aliasing
 
 DEVICE = torch.device("meta")
 COPIES = ("copy_", "_to_copy")

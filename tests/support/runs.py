@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from offline_rl._envs.evaluation import Evaluator
+from offline_rl._envs.evaluator import Evaluator
 from offline_rl._replay.dataset import TrainingData
 from offline_rl._runs.run import Run
 from offline_rl._train.building import read_checkpoint, saved_policy

@@ -123,7 +123,7 @@ def test_updates_before_the_capture_draw_no_warning(emulated_gpu):
 @pytest.mark.slow
 def test_graphs_share_one_pool_and_hold_a_limited_number_of_operations(emulated_gpu, monkeypatch):
     monkeypatch.setattr(population, "MOST_OPERATIONS_PER_GRAPH", 400)
-    train("td3bc", steps=22, log_every=11)
+    train("td3bc", steps=40, log_every=10)
     assert len(emulated_gpu.graphs) > 1
     assert len(emulated_gpu.pools) == 1
     assert 300 < max(len(graph.kernels) for graph in emulated_gpu.graphs) < 800
@@ -134,7 +134,7 @@ def population_sizes(runs):
 
 
 def test_population_is_sized_to_the_gpus_memory(emulated_gpu):
-    emulated_gpu.memory = 6_000_000
+    emulated_gpu.memory = 2_500_000
     assert population_sizes(train("bc", steps=1, hidden_width=128, seeds=range(4))) == [2] * 4
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from offline_rl._runs.run import Run
 from offline_rl._train import cuda_graphs, population
@@ -15,7 +16,7 @@ from tests.support.runs import stopping_at_evaluation
 
 pytestmark = pytest.mark.usefixtures("gpu")
 HAS_REAL_GPU = torch.cuda.is_available()
-LENGTH = ["steps=18", "log_every=18", "keep_policies=1", "eval_episodes=1"]
+LENGTH = ["steps=11", "log_every=11", "keep_policies=1", "eval_episodes=1"]
 AS_A_GRAPH = "The update runs as a CUDA graph."
 slow = pytest.mark.slow
 
@@ -91,7 +92,7 @@ def test_fine_tuning_trains_as_on_the_cpu(cli):
 @slow
 @pytest.mark.parametrize("words", ["td3bc --seeds 0-2 cosine_schedule=true", "td3bc --seeds 0-0 sampler=per"])
 def test_stopped_graphs_resume_to_the_end_of_unbroken_eager_updates(cli, monkeypatch, words):
-    command = ["train", *words.split(), *TINY, "steps=30", "eval_every=14", "keep_policies=1", "device=cuda"]
+    command = ["train", *words.split(), *TINY, "steps=22", "eval_every=11", "keep_policies=1", "device=cuda"]
     with stopping_at_evaluation():
         assert cli(*command, "--out", "graphs").code == 143
     assert "Resuming at update" in cli("resume", "graphs").ok().err
@@ -102,24 +103,25 @@ def test_stopped_graphs_resume_to_the_end_of_unbroken_eager_updates(cli, monkeyp
 
 @slow
 def test_run_from_a_gpu_is_scored_ranked_exported_and_recorded(cli, short_fits):
-    dataset = record_random("Pendulum-v1", 6)
+    dataset = record_random("CartPole-v1", 6)
     trained = cli("train", "iql", "--dataset", dataset, *SMALL, "steps=2", "--out", "run", "--json").json()
     assert runs_in("run")[0].attempts.read()[0]["device"] != "cpu"
 
     assert cli("eval", "run", "--json").json()["mean_return"] == trained["mean_return"]
     ranking = cli("eval", "run", "--offline", "--policy", "last", "--steps", 2, "--json").json()
     assert len(ranking["policies"]) == 1
-    assert Path(cli("export-policy", "run", "--json").json()["onnx"]).is_file()
+    with _disable_current_modes():  # Exporting traces on the real `meta` device.
+        assert Path(cli("export-policy", "run", "--json").json()["onnx"]).is_file()
     assert cli("collect", "--run", "run", "--episodes", 1, "--name", "test/again-v0", "--json").json()["episodes"] == 1
 
 
 @slow
 @pytest.mark.parametrize(
     "command",
-    ["submit bc --seeds 0-1 --local --parallel 1", "tune bc --trials 1 --offline --parallel 1"],
+    ["submit bc --seeds 0-1 --local --parallel 1", "tune bc --trials 1 --episodes 1 --parallel 1"],
     ids=["submit", "tune"],
 )
-def test_sweeps_and_searches_train_on_the_gpu(cli, monkeypatch, short_fits, command):
+def test_sweeps_and_searches_train_on_the_gpu(cli, monkeypatch, command):
     if not HAS_REAL_GPU:
         plug_into_workers(monkeypatch)
     dataset = record_random("CartPole-v1", 12)

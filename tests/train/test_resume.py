@@ -1,3 +1,4 @@
+import shutil
 import signal
 from pathlib import Path
 
@@ -5,7 +6,7 @@ import pytest
 
 from offline_rl._runs.run import Run
 from tests.support.commands import TINY, ended, started, tiny, wait_until
-from tests.support.datasets import flip_byte
+from tests.support.datasets import ID, episode, flip_byte, write_minari
 from tests.support.oracle import FORMS
 from tests.support.runs import outcome, rows_in, stopping_at_evaluation
 
@@ -124,3 +125,35 @@ def test_two_processes_never_write_one_run(cli):
         wait_until(lambda: rows_in(RUN))
         cli("resume", RUN).refused("Another process is training")
         assert Run.open(RUN).status().state == "running"
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("fault", ["other data", "no checkpoint", "edited metrics"])
+def test_refused_resume_changes_no_run(cli, fault):
+    write_minari()
+    cli("train", "bc", "--dataset", ID, "steps=2", "hidden_width=4", "--seeds", "0-1", "--out", "runs").ok()
+    last = Run.open(sorted(Path("runs").glob("bc-*"))[-1])
+    if fault == "other data":
+        shutil.rmtree("../minari")
+        write_minari([episode(5)])
+        cli("fetch", ID, "--force", "--yes").ok()
+    elif fault == "no checkpoint":
+        shutil.rmtree(last.path / "checkpoints")
+    else:
+        last.metrics.path.write_text("{}\n")
+    before = files_in(Path("runs"))
+
+    cli("resume", "runs", "steps=4").refused()
+
+    assert files_in(Path("runs")) == before
+
+
+def test_second_train_on_a_busy_folder_is_refused(cli):
+    command = ["train", "bc", *TINY, "steps=2", "--seeds", "0-1", "--out", "runs"]
+    with stopping_at_evaluation():
+        cli(*command)
+    with Run.open(next(Path("runs").glob("bc-*"))).locked():
+        cli(*command).refused("already running")
