@@ -57,17 +57,22 @@ def _watch_losses(algorithm: CriticAlgorithm, rows: Rows, use: RewardUse) -> Non
     rows |= {"next.reward": rewards.clone(), "next.discount": 0 * rewards, "next.terminated": rewards.isfinite()}
     returns = rows.get("return_to_go", rewards).clone()
     td_target = algorithm.td_target
+    next_value = algorithm.next_value
+
+    def watched_next_value(batch: Any, *arguments: Any, **options: Any) -> torch.Tensor:
+        """Every backup passes through here, whether or not it calls `td_target`."""
+        if batch["next", "reward"].shape == rewards.shape and not torch.equal(batch["next", "reward"], rewards):
+            use.replaced = use.replaced_before_td_target = True
+        use.keeps_logged_returns |= "return_to_go" in rows and torch.equal(batch["return_to_go"], returns)
+        return next_value(batch, *arguments, **options)
 
     def watched_td_target(batch: Any, noise: Any) -> torch.Tensor:
         target = td_target(batch, noise)
-        if batch["next", "reward"].shape == rewards.shape:
-            use.replaced |= bool(((target - rewards[..., 0]).abs() > 1e-4).any())
-            use.replaced_before_td_target |= not torch.equal(batch["next", "reward"], rewards)
-            use.keeps_logged_returns |= "return_to_go" in rows and torch.equal(batch["return_to_go"], returns)
+        use.replaced |= bool(((target - batch["next", "reward"][..., 0]).abs() > 1e-4).any())
         return target
 
+    vars(algorithm).update(next_value=watched_next_value, td_target=watched_td_target)
     batch = as_tensordict(annotated(algorithm, rows, random))
     use.replaced = use.replaced_before_td_target = not torch.equal(batch["next", "reward"], rewards)
-    vars(algorithm)["td_target"] = watched_td_target
     with torch.enable_grad():
         list(algorithm.losses(batch, algorithm.draw_noise(batch, random)))  # It may be a generator.

@@ -10,8 +10,7 @@ import typer
 from offline_rl._cli.shared import Config, Json, Overrides, Presets, Steps, Wandb, show
 from offline_rl._core.console import amount
 from offline_rl._core.errors import OfflineRLError
-from offline_rl._settings.registry import BUILT_IN
-from offline_rl._settings.resolve import parse_overrides
+from offline_rl._settings import BUILT_IN
 
 if TYPE_CHECKING:
     from offline_rl.api.training import TrainedRun
@@ -45,6 +44,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a policy, fetching the dataset if needed. With --seeds or KEY=V1,V2, train several together."""
+    from offline_rl._settings.resolve import parse_overrides
     from offline_rl.api.training import Layers, train_grid, train_one
 
     if seed and seeds:
@@ -87,6 +87,8 @@ def finetune(
 
 
 def _keywords(function: Callable[..., Any], words: list[str] | None, **flags: object) -> dict[str, Any]:
+    from offline_rl._settings.resolve import parse_overrides
+
     values = parse_overrides(words or [], **flags)
     for key in values.keys() & inspect.signature(function).parameters.keys():
         raise OfflineRLError(f"{key} is no setting that this command can change. `--help` lists its flags.")
@@ -125,6 +127,7 @@ def settings(
     import yaml
 
     from offline_rl._auto.preset import resolve_on_data
+    from offline_rl._settings.resolve import parse_overrides
 
     resolved, _ = resolve_on_data(algorithm, parse_overrides(overrides or []), presets or [], config)
     values = resolved.model_dump(mode="json")

@@ -14,14 +14,11 @@ from typing import Annotated, Any
 from pydantic import Field, create_model
 
 from offline_rl._core.errors import OfflineRLError, did_you_mean
-from offline_rl._settings import user_code
+from offline_rl._settings import BUILT_IN, user_code
 from offline_rl._settings.schema import OfflineSettings, OnlineSettings, ScratchSettings, Settings
 from offline_rl._settings.user_code import Code, LoadedCode
 
 ENTRY_POINT_GROUP = "offline_rl.algorithms"
-_CLASS_NAMES = "CQL IQL BC TD3BC ReBRAC CalQL SAC DQN SACN EDAC DT FQL GCBC GCIQL Dreamer EfficientZero"
-BUILT_IN = {name.lower(): name for name in _CLASS_NAMES.split()}
-"""The name of each one's class in `offline_rl.algorithms`."""
 WITHOUT_AUTO = frozenset({"sacn", "edac", "dt", "gcbc", "gciql", "dreamer", "efficientzero"})
 """The preset `auto` has no rules for these, although they can learn from a dataset."""
 

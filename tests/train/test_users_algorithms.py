@@ -255,12 +255,19 @@ class Cloned(algorithms.IQL):
         return super().losses(batch.clone(), noise)
 
 
+class ClippedInPlace(algorithms.CQL):
+    def losses(self, batch, noise):
+        batch["next", "reward"].clamp_(-1, 1)
+        return super().losses(batch, noise)
+
+
 class NegatedCalQL(algorithms.CalQL):
     annotate_batch = Relabelled.annotate_batch
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "logged"), [(Negated, False), (Relabelled, False), (WithABonus, False), (Cloned, True)]
+    ("algorithm", "logged"),
+    [(Negated, False), (Relabelled, False), (WithABonus, False), (ClippedInPlace, False), (Cloned, True)],
 )
 def test_auto_makes_bounds_and_multi_step_returns_only_from_rewards_that_are_used(algorithm, logged):
     chosen = offline_rl.settings(algorithm, dataset=ID, preset="auto")
