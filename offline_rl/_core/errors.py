@@ -29,12 +29,6 @@ def check_format_version(what: object, version: object, newest: int) -> None:
         )
 
 
-def too_new(what: object, found: object, supported: int) -> OfflineRLError:  # ALIAS
-    return OfflineRLError(
-        f"{what} has format version {found}, and this offline-rl reads up to {supported}. Upgrade offline-rl."
-    )
-
-
 def disk_fix(error: OSError) -> str:
     """What to do about a failed write, as the start of a sentence."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

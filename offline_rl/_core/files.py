@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from offline_rl._core.errors import OfflineRLError, first_line
-from offline_rl._core.locks import file_lock as file_lock  # ALIAS
-from offline_rl._core.locks import is_locked as is_locked  # ALIAS
 from offline_rl._core.locks import scratch_folder
 from offline_rl._core.signals import unwinding_on_termination
 

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import platformdirs
 
-from offline_rl._core.process import usable_cores as usable_cores  # ALIAS
-
 _PACKAGE = Path(__file__).resolve().parent.parent
 
 

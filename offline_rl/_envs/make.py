@@ -221,11 +221,3 @@ def _mismatch(field: SpaceField, space: gym.Space, is_action: bool) -> str | Non
 def _worded(choices: list[range]) -> str:
     ranges = abbreviated((f"{values.start} to {values.stop - 1}" for values in choices), 8)
     return f"the choices {ranges}" if choices else "real numbers"
-
-
-def environment_warnings(store: Any) -> list[str]:  # ALIAS
-    return importlib.import_module("offline_rl._envs.differences").environment_warnings(store)
-
-
-def simulator_versions(dataset: Manifest) -> dict[str, str]:  # ALIAS
-    return importlib.import_module("offline_rl._envs.packages").simulator_versions(dataset)

@@ -81,6 +81,8 @@ def named_by_dataset(name: str, entry_point: str) -> EnvSpec:
     if key in gym.registry and (not module or module in SIMULATORS or is_allowed(module)):
         _repair_robotics()
         return gym.registry[key]
+    if name.startswith("object/"):
+        raise NoEnvironment("The run was given an environment object. Pass it again as env= in Python.")
     if entry_point and is_allowed(entry_point):
         return EnvSpec(key, entry_point)
     if package in SIMULATORS or package == "gymnasium" or is_allowed(package):

@@ -10,16 +10,16 @@ from minari.serialization import deserialize_space
 
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
+from offline_rl._envs.differences import environment_warnings
 from offline_rl._envs.evaluator import Evaluator
 from offline_rl._envs.make import (
     NoEnvironment,
     UserEnvironment,
-    environment_warnings,
     preprocessed,
     registered_spec,
-    simulator_versions,
     user_environment,
 )
+from offline_rl._envs.packages import simulator_versions
 from offline_rl._inference.logged_values import ValueReader, logged_action
 from offline_rl._policy.policy import PolicyModule, arrays_of, as_action
 from offline_rl._runs.run import Run

@@ -168,6 +168,11 @@ def test_missing_module_and_failing_environment_get_messages(cli, lab):
     cli("collect", "--env", "lab:Broken-v0", "--name", "lab/data-v0").refused("failed in step()", "KeyError: 'valve'")
 
 
+def test_run_that_was_given_an_object_asks_for_it_again():
+    with pytest.raises(OfflineRLError, match="Pass it again as env="):
+        build_environment({"id": "object/Arm-1a2b3c4d"})
+
+
 def vector(*shape):
     return spaces.Box(-1, 1, shape)
 
