@@ -15,9 +15,12 @@ from workbench import FRESH_SEED, Workbench, kept, offline_rl, row, table
 import offline_rl as library
 
 SEEDS = "4-6"  # The settings were chosen on seed 10, after a first look at seeds 1 to 3.
-MIXED, HOPPER, TWO_MODES = "suite/halfcheetah-mix-v0", "suite/hopper-mix-v0", "local/two-modes-v0"
+MIXED = "suite/halfcheetah-mix-v0"
+HOPPER = "suite/hopper-mix-v0"
+TWO_MODES = "local/two-modes-v0"
 TARGETS = (300, 1000, 2000, 3000)
-MODE, NEAR = 0.6, 0.2
+MODE = 0.6
+NEAR = 0.2
 
 
 def trained(bench: Workbench, dataset: str, method: str, episodes: int) -> list[Path]:
@@ -63,7 +66,8 @@ def targets(bench: Workbench) -> None:
 
 def modes(bench: Workbench) -> None:
     """Episodes of one step. Half of the logged actions are near -0.6 and half near 0.6, and both pay alike."""
-    generator, count = np.random.default_rng(0), 10_000
+    generator = np.random.default_rng(0)
+    count = 10_000
     states = generator.normal(size=(count, 2))
     actions = generator.choice([-MODE, MODE], (count, 1)) + generator.normal(0, 0.05, (count, 1))
     steps = {"rewards": 1 - (np.abs(actions[:, 0]) - MODE) ** 2, "terminations": np.ones(count, bool)}
@@ -73,14 +77,16 @@ def modes(bench: Workbench) -> None:
     for method in ("bc steps=2000", "fql steps=2000"):
         taken = [library.load_policy(run)(states) for run in trained(bench, TWO_MODES, method, episodes=0)]
         for centre in (-MODE, 0, MODE):
-            shares = [float(np.mean(np.abs(one - centre) < NEAR)) for one in taken]
+            shares = [float(np.mean(np.abs(chosen - centre) < NEAR)) for chosen in taken]
             show(f"Share of actions near {centre}", f"`{method}`", shares, ".0%")
 
 
 def goals(bench: Workbench) -> None:
-    if not (file := bench.folder / f"{pointmaze.NAME}.npz").exists():
+    file = bench.folder / f"{pointmaze.NAME}.npz"
+    name = f"ogbench/{pointmaze.NAME}"
+    if not file.exists():
         pointmaze.record(file)
-    if (name := f"ogbench/{pointmaze.NAME}") not in [store["dataset_id"] for store in offline_rl("list")]:
+    if name not in [store["dataset_id"] for store in offline_rl("list")]:
         offline_rl("import", file)
     for method in ("gcbc", "gcbc steps=30000 actor_learning_rate=3e-3", "gciql cloning_weight=0.003"):
         show("Success on PointMaze", f"`{method}`", last(trained(bench, name, method, 250), "eval/success_rate"), ".0%")

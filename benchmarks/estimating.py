@@ -44,7 +44,8 @@ FAR = 0.1  # Of the range of the true returns.
 
 
 def true_returns(folder: Path, environment: str, episodes: int) -> dict[str, float]:
-    environments, found = [gym.make(environment) for _ in range(min(episodes, 100))], {}
+    environments = [gym.make(environment) for _ in range(min(episodes, 100))]
+    returns = {}
     for run in map(Run.open, sorted(folder.glob("run*"))):
         for policy, step in (saved_policy(run, path) for path in run.saved_policies("all")):
             total = 0.0
@@ -52,8 +53,8 @@ def true_returns(folder: Path, environment: str, episodes: int) -> dict[str, flo
                 rollout = Rollout(environments, PolicyAgent(policy), range(first, first + len(environments)))
                 while rollout.running:
                     total += sum(outcome.reward for outcome in rollout.step().values())
-            found[f"{run.path.name} {step}"] = total / episodes
-    return found
+            returns[f"{run.path.name} {step}"] = total / episodes
+    return returns
 
 
 def candidates(bench: Workbench, name: str) -> tuple[Path, dict[str, float]]:
@@ -65,7 +66,8 @@ def candidates(bench: Workbench, name: str) -> tuple[Path, dict[str, float]]:
         record(name, environment, [LOGGERS[environment][0]], LOGGERS[environment][1])
     folder = bench.folder / "estimating" / name.replace("/", "-")
     for number, words in enumerate(RUNS + MORE_RUNS.get(environment, [])):
-        if not (path := folder / f"run{number}").exists():
+        path = folder / f"run{number}"
+        if not path.exists():
             offline_rl("train", *words.split(), "--dataset", name, "--preset", "auto", "eval_episodes=0", "--out", path)
         elif not Run.open(path).is_finished():
             offline_rl("resume", path)
@@ -80,8 +82,8 @@ def judged(bench: Workbench, name: str) -> dict[str, Any]:
         return offline_rl("eval", folder, "--offline", "--discount", 0.99) | {"seconds": time.monotonic() - began}
 
     ranking = kept(folder / "ranking.json", timed)
-    for one in ranking["policies"]:
-        one["true"] = true[f"{Path(one['run']).name} {one['step']}"]
+    for policy in ranking["policies"]:
+        policy["true"] = true[f"{Path(policy['run']).name} {policy['step']}"]
     return ranking
 
 
@@ -92,14 +94,15 @@ def main() -> None:
     calls = "Worse, called better", "Far worse, no warning", "Far better, called better"
     table("Dataset", "True returns", "Logger: real, in the model", *ranks, *calls, "Seconds")
     for name, future in pending.items():
-        policies, logger = future.result()["policies"], future.result()["logger"]
-        true, verdicts = (np.array([one[key] for one in policies]) for key in ("true", "verdict"))
+        policies = future.result()["policies"]
+        logger = future.result()["logger"]
+        true, verdicts = (np.array([policy[key] for policy in policies]) for key in ("true", "verdict"))
         figures = [
-            (one["expected_return"]["value"], one["simulated"]["pessimistic"], one["fitted_q"]["value"])
-            for one in policies
+            (policy["expected_return"]["value"], policy["simulated"]["pessimistic"], policy["fitted_q"]["value"])
+            for policy in policies
         ]
         gain = (true - logger["real"]["value"]) / np.ptp(true)
-        silent = (verdicts != "worse") & np.array([not one["warnings"] for one in policies])
+        silent = (verdicts != "worse") & np.array([not policy["warnings"] for policy in policies])
         counts = (verdicts == "better", gain < 0), (silent, gain < -FAR), (verdicts == "better", gain > FAR)
         row(
             name.partition("/")[2].removesuffix("-v0") + " (held out)" * DATASETS[name][2],

@@ -50,14 +50,12 @@ def main() -> None:
     def score(dataset: str | None, arguments: str, seed: int) -> dict:
         return offline_rl("eval", bench.run(dataset, arguments, seed), "--episodes", 20, "--seed", FRESH_SEED)
 
-    rows = [one for one in ROWS if bench.only in f"{one[0]} {one[1]}"]
+    rows = [case for case in ROWS if bench.only in f"{case[0]} {case[1]}"]
     pending = [[bench.pool.submit(score, data, words, seed) for seed in seeds] for data, words, seeds in rows]
     table("Dataset", "Its mean return", "Arguments", "Last policy, mean", "Each seed")
     for (dataset, arguments, _), futures in zip(rows, pending, strict=True):
-        returns, data = (
-            [future.result()["mean_return"] for future in futures],
-            futures[0].result()["dataset_mean_return"],
-        )
+        returns = [future.result()["mean_return"] for future in futures]
+        data = futures[0].result()["dataset_mean_return"]
         each = ", ".join(f"{value:.1f}" for value in returns)
         row(
             dataset or "online",

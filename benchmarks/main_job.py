@@ -22,7 +22,7 @@ def main() -> None:
     table("Run", "Updates", "Minutes", "Return at each evaluation")
     for name, future in pending.items():
         run = Run.open(future.result())
-        curve = {one["step"]: one["eval/return"] for one in run.metrics.read() if "eval/return" in one}
+        curve = {metrics["step"]: metrics["eval/return"] for metrics in run.metrics.read() if "eval/return" in metrics}
         axes.plot(list(curve), list(curve.values()), marker="o", markersize=3, label=name)
         minutes = run.timing.read()[-1]["seconds"] / 60
         row(name, f"{run.settings.steps:,}", f"{minutes:.1f}", ", ".join(f"{value:.0f}" for value in curve.values()))

@@ -10,8 +10,9 @@ from workbench import FRESH_SEED, Workbench, kept, offline_rl, row, table
 
 from offline_rl._runs.run import Run
 
-RANDOM_CARTPOLE, BREAKOUT = "suite/cartpole-random-v0", "MinAtar/Breakout-v1"
-PROTOCOL = f"eval_episodes=20 eval_seed={FRESH_SEED} eval_every=1e9"
+RANDOM_CARTPOLE = "suite/cartpole-random-v0"
+BREAKOUT = "MinAtar/Breakout-v1"
+PROTOCOL = f"eval_episodes=20 eval_seed={FRESH_SEED} eval_every=1e9 dreamer.sample_actions=false"
 SEEDS = (1, 2, 3)  # The presets were chosen on seed 10.
 LATER_SEEDS = (4, 5, 6)  # For the rows whose settings changed after the first seeds had been seen.
 SHORT = "sequence_length=8 batch_size=32 imagination_starts=2"  # Cheaper, and enough for these tasks.

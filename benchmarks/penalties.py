@@ -22,10 +22,10 @@ def main() -> None:
         results = offline_rl("train", "cql", "--preset", "quick", "--seeds", SEEDS, NARROW, variant, *scoring, *source)
         return np.array([result["mean_return"] for result in results])
 
-    found = dict(zip(VARIANTS, bench.pool.map(returns, VARIANTS), strict=True))
+    by_variant = dict(zip(VARIANTS, bench.pool.map(returns, VARIANTS), strict=True))
     table("Setting", "Mean ± standard error", "Less the exact penalty's, with Welch's 95% interval", "Each seed")
-    for variant, scores in found.items():
-        low, high = stats.ttest_ind(scores, found["penalty=exact"], equal_var=False).confidence_interval()
+    for variant, scores in by_variant.items():
+        low, high = stats.ttest_ind(scores, by_variant["penalty=exact"], equal_var=False).confidence_interval()
         difference = "" if variant == "penalty=exact" else f"{(low + high) / 2:+.0f} ({low:+.0f} to {high:+.0f})"
         each = ", ".join(f"{score:.0f}" for score in scores)
         row(f"`{variant}`", f"{scores.mean():,.0f} ± {stats.sem(scores):.0f}", difference, each)

@@ -11,12 +11,16 @@ from gymnasium.spaces import Box, Discrete
 class Building(gym.Env):
     """Four days of a room, by the half-hour. One valve heats or cools it, by a mode that seldom changes."""
 
-    STEPS, SWITCH = 192, 1 / 1500
-    observation_space, action_space = Box(-np.inf, np.inf, (6,), np.float32), Box(-1, 1, (1,), np.float32)
+    STEPS = 192
+    SWITCH = 1 / 1500
+    observation_space = Box(-np.inf, np.inf, (6,), np.float32)
+    action_space = Box(-1, 1, (1,), np.float32)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        self.cooling, self.time, self.weather = bool(self.np_random.random() < 0.3), 0, self.np_random.normal(0, 2)
+        self.cooling = bool(self.np_random.random() < 0.3)
+        self.time = 0
+        self.weather = self.np_random.normal(0, 2)
         self.room = self.wall = 21 + self.np_random.normal(0, 0.7)
         return self._observation(), {}
 
@@ -29,12 +33,15 @@ class Building(gym.Env):
         return np.array([self.room, self.wall, self.outside, math.sin(angle), math.cos(angle), self.cooling], "f")
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        valve, random = (float(np.clip(action[0], -1, 1)) + 1) / 2, self.np_random
+        valve = (float(np.clip(action[0], -1, 1)) + 1) / 2
+        random = self.np_random
         flow = (
             0.06 * (self.outside - self.room) + 0.15 * (self.wall - self.room) + (-1.4 if self.cooling else 1.8) * valve
         )
-        self.room, self.wall = self.room + flow + random.normal(0, 0.05), self.wall + 0.05 * (self.room - self.wall)
-        self.time, self.weather = self.time + 1, 0.98 * self.weather + random.normal(0, 0.4)
+        self.wall += 0.05 * (self.room - self.wall)
+        self.room = self.room + flow + random.normal(0, 0.05)
+        self.time = self.time + 1
+        self.weather = 0.98 * self.weather + random.normal(0, 0.4)
         self.cooling ^= bool(random.random() < self.SWITCH)
         reward = -((self.room - 21) ** 2) / 4 - 0.2 * valve
         return self._observation(), reward, False, False, {}
@@ -50,16 +57,15 @@ class Clinic(gym.Env):
     """Up to six doses of nothing, a mild drug or a strong one. Only the outcome pays: 1 if cured, -1 if harmed."""
 
     STEPS = 6
-    observation_space, action_space = Box(-np.inf, np.inf, (4,), np.float32), Discrete(3)
+    observation_space = Box(-np.inf, np.inf, (4,), np.float32)
+    action_space = Discrete(3)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        self.illness, self.frailty, self.poison, self.day = (
-            self.np_random.uniform(0.4, 1.4),
-            self.np_random.random(),
-            0.0,
-            0,
-        )
+        self.illness = self.np_random.uniform(0.4, 1.4)
+        self.frailty = self.np_random.random()
+        self.poison = 0.0
+        self.day = 0
         return self._observation(), {}
 
     def _observation(self) -> np.ndarray:
@@ -67,16 +73,13 @@ class Clinic(gym.Env):
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
         self.illness += (0.12, -0.15, -0.4)[action] + self.np_random.normal(0, 0.1)
-        self.poison, self.day = 0.6 * self.poison + (0, 0.12, 0.55)[action] * (0.5 + self.frailty), self.day + 1
+        self.poison = 0.6 * self.poison + (0, 0.12, 0.55)[action] * (0.5 + self.frailty)
+        self.day = self.day + 1
         risk = 1 / (1 + math.exp(-8 * (self.poison - 1))) + 1 / (1 + math.exp(-8 * (self.illness - 1.6)))
-        harmed, cured = self.np_random.random() < risk, self.illness < 0
-        return (
-            self._observation(),
-            -1.0 if harmed else float(cured),
-            bool(harmed or cured or self.day == self.STEPS),
-            False,
-            {},
-        )
+        harmed = self.np_random.random() < risk
+        cured = self.illness < 0
+        reward = -1.0 if harmed else float(cured)
+        return self._observation(), reward, bool(harmed or cured or self.day == self.STEPS), False, {}
 
 
 def doctor(observation: np.ndarray, rng: np.random.Generator) -> int:

@@ -6,14 +6,18 @@ import gymnasium as gym
 import numpy as np
 import ogbench  # noqa: F401  It registers the environments.
 
-NAME, ENVIRONMENT = "pointmaze-medium-navigate-v0", "pointmaze-medium-v0"
-EPISODES, ROWS, NOISE = 200, 1001, 0.5
+NAME = "pointmaze-medium-navigate-v0"
+ENVIRONMENT = "pointmaze-medium-v0"
+EPISODES = 200
+ROWS = 1001
+NOISE = 0.5
 
 
 def record(path: Path) -> None:
     """The point heads for one goal after another. No goal lies in the middle of a corridor."""
     environment = gym.make(ENVIRONMENT, terminate_at_goal=False, max_episode_steps=ROWS)
-    maze, generator = environment.unwrapped, np.random.default_rng(0)
+    maze = environment.unwrapped
+    generator = np.random.default_rng(0)
     np.random.seed(0)  # The maze draws from this one.
     environment.action_space.seed(0)
     cells = [tuple(cell) for cell in np.argwhere(maze.maze_map == 0)]
@@ -22,7 +26,8 @@ def record(path: Path) -> None:
         return [maze.maze_map[i + down, j + across] for down, across in ((-1, 0), (1, 0), (0, -1), (0, 1))]
 
     goals = [cell for cell in cells if walls(*cell) not in ([0, 0, 1, 1], [1, 1, 0, 0])]
-    observations, actions = [], []
+    observations = []
+    actions = []
     for episode in range(EPISODES):
         task = {"init_ij": cells[generator.integers(len(cells))], "goal_ij": goals[generator.integers(len(goals))]}
         observation, _ = environment.reset(seed=episode, options={"task_info": task})

@@ -13,7 +13,8 @@ from workbench import Workbench
 
 from offline_rl._runs.run import Run
 
-UPDATES, KILLED_AFTER = 4, 2
+UPDATES = 4
+KILLED_AFTER = 2
 TRAIN = f"train efficientzero --env ALE/Pong-v5 --preset atari steps={UPDATES} log_every=1 checkpoint_every=1"
 # With no warm-up, the first eight episodes are played by the search.
 BRIEF = "warmup_env_steps=0 eval_episodes=0"
@@ -38,7 +39,8 @@ def attempt(words: str, run: Path, kill_at: int | None = None) -> None:
 
 
 def main() -> None:
-    if not (run := Workbench(__doc__).folder / "pong" / "broken").exists():
+    run = Workbench(__doc__).folder / "pong" / "broken"
+    if not run.exists():
         attempt(f"{TRAIN} {BRIEF} --out", run, KILLED_AFTER)
         attempt("resume", run)
     print(*Run.open(run).metrics.read(), sep="\n")

@@ -11,9 +11,12 @@ from workbench import FRESH_SEED, Workbench, kept, offline_rl, row, table
 
 from offline_rl._report.statistics import estimate, mean
 
-SEEDS, EPISODES, CAP = "1-3", 20, 110
+SEEDS = "1-3"
+EPISODES = 20
+CAP = 110
 METHODS = {"BC": "bc", "BC, best quarter": "bc best_fraction=0.25", "CQL": "cql", "IQL": "iql", "FQL": "fql"}
-DISCRETE, CONTINUOUS_ONLY = {"CartPole-v1"}, {"FQL"}
+DISCRETE = {"CartPole-v1"}
+CONTINUOUS_ONLY = {"FQL"}
 STUDENT_T = 4.303  # The 97.5% point, with two degrees of freedom.
 
 
@@ -43,8 +46,8 @@ def over_seeds(scores: list[float]) -> str:
 
 
 def over_datasets(scores: list[list[float]]) -> str:
-    found = estimate(mean, [np.array(one) for one in scores])
-    return f"**{found.value:.0f}** ({found.low:.0f} to {found.high:.0f})"
+    overall = estimate(mean, [np.array(seeds) for seeds in scores])
+    return f"**{overall.value:.0f}** ({overall.low:.0f} to {overall.high:.0f})"
 
 
 def main() -> None:
@@ -66,9 +69,9 @@ def main() -> None:
     parts = {"the rules were chosen on": [False], "held out": [True], "all": [False, True]}
     for label, kinds in parts.items():
         part = [dataset for dataset in datasets if dataset.held_out in kinds]
-        found = [[scores[d, method] for d in part if (d, method) in scores] for method in methods]
+        by_method = [[scores[d, method] for d in part if (d, method) in scores] for method in methods]
         if part:
-            row(f"**Mean, {label}**", "", *(over_datasets(one) if one else "" for one in found))
+            row(f"**Mean, {label}**", "", *(over_datasets(column) if column else "" for column in by_method))
 
 
 if __name__ == "__main__":

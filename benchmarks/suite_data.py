@@ -17,7 +17,8 @@ import numpy as np
 from minari.data_collector import EpisodeBuffer
 from workbench import RECORD, Workbench, offline_rl
 
-STEPS, FIRST_SEED = 200_000, 100_000
+STEPS = 200_000
+FIRST_SEED = 100_000
 Policy = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
 
@@ -71,13 +72,14 @@ def random_return(dataset: Dataset, episodes: int = 20) -> float:
         import gymnasium_robotics  # noqa: F401  It registers the environment.
     environment = gym.make(dataset.environment)
     environment.action_space.seed(0)
-    found = [_episode(environment, lambda *_: environment.action_space.sample(), seed) for seed in range(episodes)]
-    return float(np.mean([episode.rewards.sum() for episode in found]))
+    played = [_episode(environment, lambda *_: environment.action_space.sample(), seed) for seed in range(episodes)]
+    return float(np.mean([episode.rewards.sum() for episode in played]))
 
 
 def record(name: str, environment_id: str, policies: list[Policy], steps: int) -> None:
     """A Minari dataset of whole episodes, in which the policies share the steps equally."""
-    environment, episodes = gym.make(environment_id), []
+    environment = gym.make(environment_id)
+    episodes = []
     for policy in policies:
         left = steps / len(policies)
         while left > 0:
@@ -88,8 +90,8 @@ def record(name: str, environment_id: str, policies: list[Policy], steps: int) -
 
 
 def _outside(bench: Workbench, name: str) -> Path:
-    found = sorted(bench.arguments.outside.rglob(name)) if bench.arguments.outside else []
-    return found[0] if found else sys.exit(f"Pass --outside FOLDER, with {name} somewhere below it.")
+    matches = sorted(bench.arguments.outside.rglob(name)) if bench.arguments.outside else []
+    return matches[0] if matches else sys.exit(f"Pass --outside FOLDER, with {name} somewhere below it.")
 
 
 def _snapshot(path: Path, iteration: int) -> Policy:
@@ -112,11 +114,14 @@ def _snapshot(path: Path, iteration: int) -> Policy:
 
 
 def _episode(environment: gym.Env, policy: Policy, seed: int) -> EpisodeBuffer:
-    rng, observations, rows = np.random.default_rng(seed), [environment.reset(seed=seed)[0]], []
+    rng = np.random.default_rng(seed)
+    observations = [environment.reset(seed=seed)[0]]
+    rows = []
     while not rows or not any(rows[-1][2:]):
         action = policy(observations[-1], rng)
         observation, *outcome, _ = environment.step(action)
         observations.append(observation)
         rows.append((action, *outcome))
-    names, columns = ("actions", "rewards", "terminations", "truncations"), map(np.array, zip(*rows, strict=True))
+    names = ("actions", "rewards", "terminations", "truncations")
+    columns = map(np.array, zip(*rows, strict=True))
     return EpisodeBuffer(seed=seed, observations=np.array(observations), **dict(zip(names, columns, strict=True)))

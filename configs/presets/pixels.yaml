@@ -1,4 +1,4 @@
-# Control from camera images.
+# Control from camera images: how frames are stacked, shifted and backed up. Sizes and rates stay the algorithm's own.
 # Source: DrQ-v2 (Yarats, Fergus, Lazaric and Pinto 2022).
 frame_stack: 3
 random_shift: 4

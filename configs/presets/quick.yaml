@@ -52,6 +52,8 @@ efficientzero:
   steps: 2500
   batch_size: 64
   hidden_width: 64
+  activation: relu
+  visit_temperature: 1
   projection_size: 64
   prefix_size: 0
   bins: 81

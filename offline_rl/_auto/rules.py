@@ -41,6 +41,7 @@ def choices_for(entry: RegisteredAlgorithm, survey: Survey, replaces_rewards: bo
     idle = kind.model_construct(**kind.default_values()).unused(survey.discrete, online=False)
     ours = (group for group in kind.__mro__ if group.__module__.startswith(_OUR_SETTINGS))
     keys = {key for group in ours for key in getattr(group, "model_fields", ())} - idle
+    keys &= kind.model_fields.keys()  # A subclass may have dropped a setting of its groups.
     keys -= set() if hasattr(entry.algorithm, "td_target") else {"bounded_targets"}
     horizon, why = _horizon(survey)
     discount = round(1 - 1 / horizon, 3)

@@ -12,13 +12,7 @@ from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._envs.differences import environment_warnings
 from offline_rl._envs.evaluator import Evaluator
-from offline_rl._envs.make import (
-    NoEnvironment,
-    UserEnvironment,
-    preprocessed,
-    registered_spec,
-    user_environment,
-)
+from offline_rl._envs.make import NoEnvironment, UserEnvironment, preprocessed, registered_spec, user_environment
 from offline_rl._envs.packages import simulator_versions
 from offline_rl._inference.logged_values import ValueReader, logged_action
 from offline_rl._policy.policy import PolicyModule, arrays_of, as_action

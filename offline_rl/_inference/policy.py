@@ -1,5 +1,6 @@
 """What `offline_rl.load_policy` and `offline_rl.load_algorithm` return."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Stream
 from offline_rl._inference.logged_values import ValueReader, logged_action
@@ -16,6 +18,7 @@ from offline_rl._schema.manifest import Manifest
 from offline_rl._train.building import LoadedAlgorithm
 from offline_rl._train.requirements import store_of
 from offline_rl.algorithms import IQL, Dreamer, EfficientZero
+from offline_rl.algorithms.dt import DecisionActor
 
 ROWS_AT_ONCE = 4096
 
@@ -56,7 +59,7 @@ class Policy:
         self._reader.reset()
 
     @torch.no_grad()
-    def __call__(self, observation: Any, reward: float = 0) -> Any:
+    def __call__(self, observation: Any, reward: float | None = None) -> Any:
         if self._lacks_goal:
             raise OfflineRLError("This policy needs a goal. Call reset(goal=OBSERVATION) first.")
         module = self._module
@@ -65,8 +68,10 @@ class Policy:
         random = self._stream.at(self._calls)
         self._calls += 1
         if is_single:
+            if reward is None and isinstance(module.actor, DecisionActor) and self._state["actor.step"].item() == 1:
+                warn("This policy counts its target return down. Pass each step's reward: policy(observation, reward).")
             rows = [torch.from_numpy(array)[None] for array in arrays]
-            actions, self._state = module.step(rows, torch.tensor([float(reward)]), self._state, random)
+            actions, self._state = module.step(rows, torch.tensor([float(reward or 0)]), self._state, random)
         else:
             self._reader.require_batch(arrays, module.observation_scaler.frames)
             if module.actor.initial_state(1):
@@ -102,10 +107,10 @@ class TrainedAlgorithm:
         """Raw observations as the networks take them: flat and normalised, [rows, size]."""
         return self._read_observations(observations)[0]
 
-    def q(self, observations: Any, actions: Any, *, training_units: bool = False) -> np.ndarray:
+    def q(self, observations: Any, actions: Any, *, steps_left: Any = None) -> np.ndarray:
         """The discounted return that the critics expect after each action. One observation or action may serve all.
 
-        With `training_units`, the rewards stay scaled and shifted as they were in training.
+        `steps_left`, for all rows or for each, is needed only if the rewards were shifted and episodes terminate.
         """
         if isinstance(self.algorithm, Dreamer | EfficientZero) or self.algorithm.needs.chunk > 1:
             raise OfflineRLError(f"{self._run.record.algorithm} learned no value of a single action. Use v().")
@@ -114,50 +119,52 @@ class TrainedAlgorithm:
         if len(flat) != len(action) and 1 not in (len(flat), len(action)):
             raise OfflineRLError(f"There are {len(flat):,} observations and {len(action):,} actions. Pass as many.")
         rows = max(len(flat), len(action))
-        inputs = flat.expand(rows, -1), action.expand(rows, *action.shape[1:])
-        values = self._values(self.algorithm.predicted_value, inputs, training_units)
+        inputs = [flat.expand(rows, -1), action.expand(rows, *action.shape[1:])]
+        values = self._values(self.algorithm.predicted_value, inputs, steps_left)
         return values[0] if is_one_observation and is_one_action else values
 
-    def v(self, observations: Any, *, training_units: bool = False) -> np.ndarray:
+    def v(self, observations: Any, *, steps_left: Any = None) -> np.ndarray:
         """The value network's discounted return from each state; without one, Q of the policy's own action."""
         flat, is_single = self._read_observations(observations)
-        values = self._values(self._state_value, (flat,), training_units)
+        values = self._values(self._state_value, [flat], steps_left)
         return values[0] if is_single else values
 
     def _state_value(self, flat: Tensor) -> Tensor | None:
-        actor = self.algorithm.actor
         if isinstance(self.algorithm, IQL):
             return self.algorithm.state_value(flat).view(-1)
         if isinstance(self.algorithm, EfficientZero):
-            return self.algorithm.predicted_value(flat, actor.model.act(flat))  # Searching would change nothing.
+            return self.algorithm.actor.model.value(flat)
+        actor = self.algorithm.actor
         action, _ = actor.step(flat, torch.zeros(len(flat)), actor.initial_state(len(flat)), Stream(0).at(0), False)
         return self.algorithm.predicted_value(flat, action)
 
     @torch.no_grad()
-    def _values(self, function: Callable[..., Tensor | None], inputs: tuple[Tensor, ...], unscaled: bool) -> Any:
-        parts = []
-        for rows in torch.arange(len(inputs[0])).split(ROWS_AT_ONCE):
-            part = function(*(tensor[rows] for tensor in inputs))
-            if part is None:
-                raise OfflineRLError(f"{self._run.record.algorithm} learned no value of the rewards. Train iql or cql.")
-            parts.append(part)
+    def _values(self, function: Callable[..., Any], inputs: list[Tensor], steps_left: Any) -> np.ndarray:
+        parts = [function(*rows) for rows in zip(*(tensor.split(ROWS_AT_ONCE) for tensor in inputs), strict=True)]
+        if parts[0] is None:
+            raise OfflineRLError(f"{self._run.record.algorithm} learned no value of the rewards. Train iql or cql.")
         values = torch.cat(parts).double().numpy()
-        return values if unscaled else (values - self._shift_of_values()) / self._loaded.reward_scale
+        if np.shape(steps_left) not in ((), values.shape):
+            raise OfflineRLError(f"steps_left has shape {np.shape(steps_left)}. Give one number, or one for each row.")
+        if self._loaded.reward_shift:
+            # Each step still to come added the shift once, discounted.
+            steps = np.asarray(self._steps_left() if steps_left is None else steps_left, dtype=float)
+            discount = self._run.settings.discount
+            values -= self._loaded.reward_shift * ((1 - discount**steps) / (1 - discount) if discount < 1 else steps)
+        return values / self._loaded.reward_scale
 
-    def _shift_of_values(self) -> float:
-        """A shift of the rewards moves a value by the shift times the discounted number of steps still to come."""
-        shift = self._loaded.reward_shift
-        if not shift:
-            return 0
+    def _steps_left(self) -> float:
+        """The number of steps that follow every state, if there is such a number."""
         store = None if self._run.is_online else store_of(self._run)
-        discount = self._run.settings.discount
-        if store and discount < 1 and not store.array("episodes/terminated").any():
-            return shift / (1 - discount)
-        if store and store.array("episodes/terminated").all() and (store.array("episodes/steps") == 1).all():
-            return shift
+        if store:
+            terminated = store.array("episodes/terminated")
+            if self._run.settings.discount < 1 and not terminated.any():
+                return math.inf
+            if terminated.all() and (store.array("episodes/steps") == 1).all():
+                return 1
         raise OfflineRLError(
-            f"{self._run.path} added {shift:g} to each reward, and the number of steps still to come differs from "
-            "state to state, so no formula gives its values in the log's units. Pass training_units=True."
+            f"{self._run.path} trained on shifted rewards, so its values depend on how many steps an episode has "
+            "left. Pass steps_left, counting the present step; or steps_left=0, which leaves the shift in."
         )
 
     def _read_observations(self, observations: Any) -> tuple[Tensor, bool]:

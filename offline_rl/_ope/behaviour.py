@@ -11,7 +11,7 @@ from offline_rl._policy.policy import PolicyModule
 from offline_rl.algorithms.base import action_errors
 from offline_rl.nets import Architecture, Network
 from offline_rl.nets.actors import chosen
-from offline_rl.nets.gaussians import gaussian_log_density
+from offline_rl.nets.distributions import gaussian_log_density
 
 ARCHITECTURE = Architecture(width=64, layers=2, activation="silu")
 FEWEST_STEPS = 600

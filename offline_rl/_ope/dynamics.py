@@ -94,7 +94,7 @@ class States:
 
     def normalised(self, states: Tensor) -> Tensor:
         """[B, D] or [B, frames, D] -> [B, S], as networks take them."""
-        return ((self.scaler.flatten(self.arrays(states)) - self.scaler.mean) / self.scaler.std).view(len(states), -1)
+        return self.scaler.normalise(self.scaler.flatten(self.arrays(states))).view(len(states), -1)
 
     def change(self, before: Tensor, after: Tensor) -> Tensor:
         """The standardised change of the continuous numbers."""

@@ -13,21 +13,18 @@ from offline_rl._settings.schema import (
 )
 from offline_rl.algorithms.base import Algorithm, CriticAlgorithm, DataSummary
 from offline_rl.algorithms.bc import BC, BCSettings
-from offline_rl.algorithms.calql import CalQL
-from offline_rl.algorithms.cql import CQL, CQLSettings
+from offline_rl.algorithms.cql import CQL, CalQL, CalQLSettings, CQLSettings
 from offline_rl.algorithms.dqn import DQN, DQNSettings
-from offline_rl.algorithms.dreamer.learning import Dreamer
+from offline_rl.algorithms.dreamer.algorithm import Dreamer
 from offline_rl.algorithms.dreamer.settings import DreamerSettings
 from offline_rl.algorithms.dt import DT, DTSettings
-from offline_rl.algorithms.efficientzero.learning import EfficientZero
+from offline_rl.algorithms.efficientzero.algorithm import EfficientZero
 from offline_rl.algorithms.efficientzero.settings import EfficientZeroSettings
 from offline_rl.algorithms.fql import FQL, FQLSettings
 from offline_rl.algorithms.goals import GCBC, GCIQL, GCBCSettings, GCIQLSettings
 from offline_rl.algorithms.iql import IQL, IQLSettings
-from offline_rl.algorithms.rebrac import ReBRAC, ReBRACSettings
-from offline_rl.algorithms.sac import SAC, SACSettings
-from offline_rl.algorithms.sacn import EDAC, SACN, EDACSettings, SACNSettings
-from offline_rl.algorithms.td3bc import TD3BC, TD3BCSettings
+from offline_rl.algorithms.sac import EDAC, SAC, SACN, EDACSettings, SACNSettings, SACSettings
+from offline_rl.algorithms.td3bc import TD3BC, ReBRAC, ReBRACSettings, TD3BCSettings
 from offline_rl.algorithms.torchrl_loss import TorchRLAlgorithm
 
 __all__ = [
@@ -49,6 +46,7 @@ __all__ = [
     "BatchSpec",
     "CQLSettings",
     "CalQL",
+    "CalQLSettings",
     "CriticAlgorithm",
     "CriticSettings",
     "DQNSettings",

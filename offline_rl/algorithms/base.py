@@ -14,6 +14,7 @@ from offline_rl._core.batch import Batch, BatchSpec, Rows, as_tensordict
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Random
 from offline_rl._settings.schema import CriticSettings, Settings
+from offline_rl.algorithms.shared import ImageSettings
 from offline_rl.nets import Actor, Architecture, Critics, DiscreteCritics, Spaces
 
 Metrics = dict[str, Tensor]
@@ -76,9 +77,9 @@ class Algorithm(nn.Module):
     def architecture(self, layers: int, layer_norm: bool = False) -> Architecture:
         """A network of this depth, with the run's width and activation."""
         kind = type(self)
-        return Architecture(
-            self.settings.hidden_width, layers, self.settings.activation, layer_norm, kind.body, kind.encoder
-        )
+        width = self.settings.hidden_width
+        image_size = self.settings.image_size if isinstance(self.settings, ImageSettings) else None
+        return Architecture(width, layers, self.settings.activation, layer_norm, kind.body, kind.encoder, image_size)
 
     @property
     def actor_architecture(self) -> Architecture:

@@ -8,13 +8,20 @@ from offline_rl._core.batch import Batch, BatchSpec
 from offline_rl._core.random import Random
 from offline_rl._settings.schema import ActorSettings, OfflineSettings
 from offline_rl.algorithms.base import Algorithm, Losses, Metrics, action_errors
-from offline_rl.algorithms.chunks import ChunkSettings, check_chunks, chunk_error, chunk_spaces, chunked
+from offline_rl.algorithms.shared import (
+    ChunkSettings,
+    ImageSettings,
+    UndiscountedSettings,
+    check_chunks,
+    chunk_error,
+    chunk_spaces,
+    chunked,
+)
 from offline_rl.nets import CategoricalActor, DeterministicActor, Spaces
 
 
-class BCSettings(ChunkSettings, ActorSettings, OfflineSettings):
-    def unused(self, discrete: bool, online: bool) -> set[str]:
-        return super().unused(discrete, online) | {"discount"}
+class BCSettings(UndiscountedSettings, ImageSettings, ChunkSettings, ActorSettings, OfflineSettings):
+    """The defaults are CORL's."""
 
 
 class BC(Algorithm):
@@ -25,7 +32,8 @@ class BC(Algorithm):
 
     def __init__(self, settings: BCSettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
-        steps, kind = settings.action_chunk, CategoricalActor if spaces.discrete else DeterministicActor
+        steps = settings.action_chunk
+        kind = CategoricalActor if spaces.discrete else DeterministicActor
         self.actor = chunked(kind(chunk_spaces(spaces, steps), self.actor_architecture), spaces, steps)
         if steps > 1:
             self.needs = dataclasses.replace(self.needs, chunk=steps)
@@ -35,10 +43,11 @@ class BC(Algorithm):
         check_chunks(settings, spaces)
 
     def losses(self, batch: Batch, noise: Random) -> Losses:
-        ours, logged = self.actor(batch["observation"]), batch["action"]
+        predicted = self.actor(batch["observation"])
         if self.needs.chunk > 1:
-            return {"actor_loss": chunk_error(ours, logged, batch)}, {}
-        return {"actor_loss": (nll_loss if self.spaces.discrete else mse_loss)(ours, logged)}, {}
+            return {"actor_loss": chunk_error(predicted, batch["action"], batch)}, {}
+        loss = nll_loss if self.spaces.discrete else mse_loss
+        return {"actor_loss": loss(predicted, batch["action"])}, {}
 
     def validation_errors(self, batch: Batch, random: Random) -> Metrics:
         if self.needs.chunk > 1:

@@ -1,33 +1,36 @@
-"""Conservative Q-learning, CQL(H), for continuous actions (Kumar, Zhou, Tucker and Levine 2020).
+"""Conservative Q-learning, CQL(H) (Kumar, Zhou, Tucker and Levine 2020), and Cal-QL (Nakamoto et al. 2023).
 
 Shapes: B states, P of them penalised, K critics, A action dimensions, N proposals from each source, M = 3N, D draws.
 """
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, cast
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from offline_rl._core.batch import Batch
+from offline_rl._core.batch import Batch, BatchSpec
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Random
 from offline_rl._core.values import AnyCase, Count, NonNegative, Nullable, Positive, Whole
 from offline_rl._settings.schema import Auto, CriticSettings, OfflineSettings
 from offline_rl.algorithms.base import CriticAlgorithm, Losses, Metrics, action_errors, backup
-from offline_rl.algorithms.discrete_cql import DiscreteCQL
-from offline_rl.algorithms.entropy import EntropySettings, soft_actor_losses
+from offline_rl.algorithms.dqn import DQN
+from offline_rl.algorithms.sac import EntropySettings, soft_actor_losses
+from offline_rl.algorithms.shared import ContinuousSettings, ImageSettings
 from offline_rl.nets import Critics, Spaces, SquashedGaussianActor, frozen
-from offline_rl.nets.gaussians import squashed_log_density, squashed_sample
+from offline_rl.nets.actors import chosen
+from offline_rl.nets.distributions import squashed_log_density, squashed_sample
 
 # On a CPU, this many state-action pairs keep their activations in cache.
 CHUNK_PAIRS = 1024
 MAX_MULTIPLIER = 1e6
-AUTOMATIC_WEIGHT = 10
+CONTINUOUS_ONLY = ("target_gap", "gap_floor", "soft_backup", "max_backup", "warm_start_steps")
 
 
-class CQLSettings(CriticSettings, EntropySettings, OfflineSettings):
+class CQLSettings(ImageSettings, CriticSettings, EntropySettings, OfflineSettings):
     """The defaults are CORL's locomotion recipe."""
 
     DEFAULTS: ClassVar = {"actor_layers": 3, "critic_layers": 3, "actor_learning_rate": 3e-5}
@@ -59,11 +62,37 @@ class CQLSettings(CriticSettings, EntropySettings, OfflineSettings):
     """Updates at the start in which the actor clones the logged actions."""
 
     def unused(self, discrete: bool, online: bool) -> set[str]:
-        found = super().unused(discrete, online)
+        keys = super().unused(discrete, online)
         if discrete:
-            found |= {"actor_layers", "actor_layer_norm", "actor_learning_rate", "initial_entropy_weight"}
-            found |= {"proposals", "penalty", "penalty_fraction", "cloning_weight"}
-        return found | ({"penalty_draws"} if discrete or self.penalty == "exact" else set())
+            keys |= {"actor_layers", "actor_layer_norm", "actor_learning_rate", "initial_entropy_weight"}
+            keys |= {"proposals", "penalty", "penalty_fraction", "cloning_weight"}
+        if discrete or self.penalty == "exact":
+            keys |= {"penalty_draws"}
+        return keys
+
+
+class DiscreteCQL(DQN):
+    """Double DQN, with the penalty summed over every choice."""
+
+    settings: CQLSettings  # type: ignore[assignment]
+
+    @classmethod
+    def check(cls, settings: CQLSettings, spaces: Spaces) -> None:
+        for key in CONTINUOUS_ONLY:
+            if getattr(settings, key) != type(settings).model_fields[key].default:
+                raise OfflineRLError(f"The actions are discrete, and {key} is for continuous ones. Leave it out.")
+
+    def losses(self, batch: Batch, noise: Random) -> Losses:
+        weight = 1 if isinstance(self.settings.conservative_weight, str) else self.settings.conservative_weight
+        temperature = self.settings.penalty_temperature
+        values = self.critics.values(batch["observation"])
+        q = chosen(values, batch["action"])
+        gap = (temperature * (values / temperature).logsumexp(dim=-1) - q).mean()
+        losses = {}
+        if self.fits_td_target:
+            losses["td_loss"] = self.td_loss(q - self.td_target(batch, noise)).sum(dim=0).mean()
+        losses["conservative_loss"] = weight * len(q) * gap
+        return losses, {"q": q.detach().mean(), "gap": gap.detach()}
 
 
 class Noise(NamedTuple):
@@ -85,17 +114,21 @@ class CriticRows(NamedTuple):
     floor: Tensor | None  # [P, M], under each proposal's Q
 
     def part(self, start: int, stop: int | None) -> "CriticRows":
-        return CriticRows(*cast(Any, (None if column is None else column[start:stop] for column in self)))
+        columns: list[Any] = [None if column is None else column[start:stop] for column in self]
+        return CriticRows(*columns)
 
     def chunks(self) -> list["CriticRows"]:
         states, proposals = self.log_density.shape
-        size = math.ceil(states / math.ceil(states * proposals / CHUNK_PAIRS)) if self.log_density.is_cpu else states
+        count = math.ceil(states * proposals / CHUNK_PAIRS) if self.log_density.is_cpu else 1
+        size = math.ceil(states / count)
         return [self.part(start, min(start + size, states)) for start in range(0, states, size)]
 
 
 def proposal_logits(q_proposed: Tensor, rows: CriticRows, temperature: float) -> Tensor:
     """Importance-weighted terms of the integral of exp(Q / T) over actions. [K, B, M] -> [K, B, M]."""
-    return (q_proposed if rows.floor is None else q_proposed.maximum(rows.floor)) / temperature - rows.log_density
+    if rows.floor is not None:
+        q_proposed = q_proposed.maximum(rows.floor)
+    return q_proposed / temperature - rows.log_density
 
 
 def systematic_draws(probabilities: Tensor, offset: Tensor, count: int) -> Tensor:
@@ -128,7 +161,8 @@ class CQL(CriticAlgorithm):
         return [*self.actor.parameters(), self.log_entropy_weight]
 
     def draw_noise(self, batch: Batch, random: Random) -> Noise:
-        (states, action_size), count = batch["action"].shape, self.settings.proposals
+        states, action_size = batch["action"].shape
+        count = self.settings.proposals
         penalised = math.ceil(self.penalty_fraction * states)
         return Noise(
             backup=random.normal(states, count if self.settings.max_backup else 1, action_size),
@@ -143,14 +177,17 @@ class CQL(CriticAlgorithm):
         rows = self.critic_rows(batch, mean, log_std, noise)
         yield self.actor_losses(batch, mean, log_std, noise.actor)
 
-        states, penalised = len(rows.action), len(rows.proposals)
+        states = len(rows.action)
+        penalised = len(rows.proposals)
         exact = self.settings.penalty == "exact"
         # The exact penalty goes forward and back a chunk at a time. Its gradients add up to the whole batch's.
         for part in rows.chunks() if exact else [rows.part(0, penalised)]:
             q, soft_maximum = self.exact_values(part) if exact else self.sampled_values(part, noise.resampling)
             losses, metrics = self.penalty_losses(q, soft_maximum)
-            if (share := len(part.action) / penalised) < 1:
-                losses, metrics = ({name: share * one for name, one in side.items()} for side in (losses, metrics))
+            share = len(part.action) / penalised
+            if share < 1:
+                losses = {name: share * loss for name, loss in losses.items()}
+                metrics = {name: share * metric for name, metric in metrics.items()}
             yield losses | self.td_part(q, part, states), metrics
         if penalised < states and self.fits_td_target:
             rest = rows.part(penalised, None)
@@ -187,10 +224,13 @@ class CQL(CriticAlgorithm):
     @torch.no_grad()
     def critic_rows(self, batch: Batch, mean: Tensor, log_std: Tensor, noise: Noise) -> CriticRows:
         """The TD targets and the proposed actions, given the policy at s."""
-        next_mean, next_log_std = next_policy = self.actor(batch["next", "observation"])
-        penalised, floor = len(noise.uniform), self.proposal_floor(batch)
-        means, log_stds = torch.stack([mean, next_mean]), torch.stack([log_std, next_log_std])
-        actions, log_density = squashed_sample(means[:, :penalised, None], log_stds[:, :penalised, None], noise.policy)
+        next_policy = self.actor(batch["next", "observation"])
+        next_mean, next_log_std = next_policy
+        penalised = len(noise.uniform)
+        floor = self.proposal_floor(batch)
+        means = torch.stack([mean, next_mean])[:, :penalised, None]
+        log_stds = torch.stack([log_std, next_log_std])[:, :penalised, None]
+        actions, log_density = squashed_sample(means, log_stds, noise.policy)
         uniform_log_density = torch.full_like(log_density[0], -mean.shape[-1] * math.log(2))
         return CriticRows(
             observation=batch["observation"],
@@ -212,25 +252,26 @@ class CQL(CriticAlgorithm):
 
         That gradient is the softmax-weighted mean of the proposals' gradients, so a few draws from the softmax serve.
         """
-        temperature, members = self.settings.penalty_temperature, len(offset)
+        temperature = self.settings.penalty_temperature
         with torch.no_grad():
-            q_proposed = torch.cat([self.critics.score(c.observation, c.proposals) for c in rows.chunks()], dim=1)
-            logits = proposal_logits(q_proposed, rows, temperature)
+            q_proposed = [self.critics.score(chunk.observation, chunk.proposals) for chunk in rows.chunks()]
+            logits = proposal_logits(torch.cat(q_proposed, dim=1), rows, temperature)
             soft_maximum = temperature * logits.logsumexp(dim=-1)
-            chosen = systematic_draws(logits.softmax(dim=-1), offset, self.settings.penalty_draws)
-            drawn = rows.proposals[None].take_along_dim(chosen[..., None], dim=2)
-        logged = rows.action[:, None].expand(members, -1, -1, -1)
+            draws = systematic_draws(logits.softmax(dim=-1), offset, self.settings.penalty_draws)
+            drawn = rows.proposals[None].take_along_dim(draws[..., None], dim=2)
+        logged = rows.action[:, None].expand(len(offset), -1, -1, -1)
         q = self.critics.score(rows.observation, torch.cat([logged, drawn], dim=2))
         q_drawn = q[..., 1:]
         if rows.floor is not None:
-            q_drawn = q_drawn.maximum(rows.floor[None].take_along_dim(chosen, dim=2))
+            q_drawn = q_drawn.maximum(rows.floor[None].take_along_dim(draws, dim=2))
         q_drawn = q_drawn.mean(dim=-1)
         return q[..., 0], soft_maximum + (q_drawn - q_drawn.detach())
 
     def penalty_losses(self, q: Tensor, soft_maximum: Tensor) -> Losses:
         """The conservative penalty, and the Lagrange multiplier's loss. Both are means over states."""
-        settings, gap = self.settings, soft_maximum - q
-        weight = AUTOMATIC_WEIGHT if isinstance(settings.conservative_weight, str) else settings.conservative_weight
+        settings = self.settings
+        gap = soft_maximum - q
+        weight = 10 if isinstance(settings.conservative_weight, str) else settings.conservative_weight
         if settings.gap_floor is not None:
             gap = gap.clamp(min=settings.gap_floor)
         mean_gap = gap.mean()
@@ -245,3 +286,18 @@ class CQL(CriticAlgorithm):
             losses["multiplier_loss"] = -multiplier * excess.detach()
             metrics["multiplier"] = multiplier.detach()
         return losses, metrics
+
+
+class CalQLSettings(ContinuousSettings, CQLSettings):
+    """The defaults are CQL's, since Cal-QL has no published recipe for locomotion."""
+
+
+class CalQL(CQL):
+    """CQL that pushes no action of the policy below the logged return."""
+
+    settings: CalQLSettings
+    needs = BatchSpec(fields=("next", "return_to_go"))
+
+    def proposal_floor(self, batch: Batch) -> Tensor:
+        floor = batch["return_to_go"].expand(-1, self.settings.proposals)
+        return torch.cat([torch.full_like(floor, -math.inf), floor, floor], dim=1)

@@ -10,10 +10,11 @@ from offline_rl._core.batch import Batch
 from offline_rl._core.random import Random
 from offline_rl._settings.schema import CriticSettings, ScratchSettings
 from offline_rl.algorithms.base import CriticAlgorithm, Losses
+from offline_rl.algorithms.shared import ImageSettings
 from offline_rl.nets import DiscreteCritics, Spaces
 
 
-class DQNSettings(CriticSettings, ScratchSettings):
+class DQNSettings(ImageSettings, CriticSettings, ScratchSettings):
     """The defaults are our choice for small tasks. The atari preset has the published ones."""
 
     DEFAULTS: ClassVar = {"env": "CartPole-v1", "steps": 100_000, "epsilon_env_steps": 10_000}

@@ -12,13 +12,14 @@ from offline_rl._core.random import Random
 from offline_rl._core.values import AnyCase, Count, NonNegative, Positive, Whole
 from offline_rl._settings.schema import Auto, Layers, OfflineSettings
 from offline_rl.algorithms.base import Algorithm, DataSummary, Losses, Metrics, action_errors, warmup
+from offline_rl.algorithms.shared import ImageSettings, UndiscountedSettings
 from offline_rl.nets import Actor, Architecture, Network, Spaces
 from offline_rl.nets.actors import State, chosen
 from offline_rl.nets.transformer import Transformer
 
 
-class DTSettings(OfflineSettings):
-    """The defaults are the paper's for locomotion."""
+class DTSettings(UndiscountedSettings, ImageSettings, OfflineSettings):
+    """The defaults are those of the authors' code for locomotion (kzl/decision-transformer)."""
 
     DEFAULTS: ClassVar = {"steps": 100_000, "batch_size": 64, "hidden_width": 128, "max_gradient_norm": 0.25}
     ACTING: ClassVar = ("target_return",)
@@ -44,9 +45,6 @@ class DTSettings(OfflineSettings):
     warmup_updates: Count = 10_000
     """Updates over which the step size rises from 0."""
 
-    def unused(self, discrete: bool, online: bool) -> set[str]:
-        return super().unused(discrete, online) | {"discount"}
-
 
 class DecisionActor(Actor):
     """Each step is three tokens: the return to go, the observation and the action. The second predicts the third."""
@@ -56,8 +54,11 @@ class DecisionActor(Actor):
 
     def __init__(self, settings: DTSettings, spaces: Spaces, architecture: Architecture) -> None:
         super().__init__()
-        self.settings, self.spaces, width = settings, spaces, settings.hidden_width
-        self.of_return, self.of_action = nn.Linear(1, width), nn.Linear(spaces.action_size, width)
+        self.settings = settings
+        self.spaces = spaces
+        width = settings.hidden_width
+        self.of_return = nn.Linear(1, width)
+        self.of_action = nn.Linear(spaces.action_size, width)
         self.of_observation = Network(spaces, architecture, width)
         self.of_step = nn.Embedding(settings.longest_episode, width)
         self.transformer = Transformer(width, settings.blocks, settings.heads, settings.activation, settings.dropout)
@@ -68,7 +69,7 @@ class DecisionActor(Actor):
     def tokens(self, return_to_go: Tensor, observation: Tensor, action: Tensor, step: Tensor) -> Tensor:
         """[..., 1], [..., S], the action and [...] -> [..., 3, width]."""
         scale = self.return_size if self.settings.return_scale == "auto" else self.settings.return_scale
-        parts = self.of_return(return_to_go / scale), self.of_observation(observation)[0], self._action_token(action)
+        parts = [self.of_return(return_to_go / scale), self.of_observation(observation)[0], self._action_token(action)]
         return torch.stack(parts, dim=-2) + self._step_token(step)[..., None, :]
 
     def _step_token(self, step: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ class DecisionActor(Actor):
 
     def _action_token(self, action: Tensor) -> Tensor:
         if self.spaces.discrete:
-            action = action[..., None] == torch.arange(self.spaces.action_size, device=action.device)
+            action = self.spaces.one_hot(action)
         return self.of_action(action.to(self.return_size.dtype))
 
     def decision(self, features: Tensor, observation: Tensor) -> Tensor:
@@ -85,21 +86,21 @@ class DecisionActor(Actor):
         return self.spaces.legal_only(observation, outputs) if self.spaces.discrete else outputs.tanh()
 
     def initial_state(self, count: int) -> State:
-        settings, spaces = self.settings, self.spaces
+        settings = self.settings
+        step = torch.zeros(count, dtype=torch.int64)
         target = float(self.best_return) if settings.target_return == "auto" else settings.target_return
         return {
             "return_to_go": torch.full((count, 1), target),
-            "step": torch.zeros(count, dtype=torch.int64),
-            "action": torch.zeros(count, dtype=torch.int64)
-            if spaces.discrete
-            else torch.zeros(count, spaces.action_size),
+            "step": step,
+            "action": torch.zeros_like(step) if self.spaces.discrete else torch.zeros(count, self.spaces.action_size),
             "tokens": torch.zeros(count, 3 * settings.context_length - 1, settings.hidden_width),
         }
 
     def step(
         self, observation: Tensor, reward: Tensor, state: State, random: Random, explore: bool
     ) -> tuple[Tensor, State]:
-        return_to_go, step = state["return_to_go"] - reward[:, None], state["step"]
+        return_to_go = state["return_to_go"] - reward[:, None]
+        step = state["step"]
         last_action = self._action_token(state["action"]) + self._step_token(step - 1)
         new = self.tokens(return_to_go, observation, state["action"], step)[:, :2]
         tokens = torch.cat([state["tokens"], last_action[:, None], new], dim=1)[:, 3:]
@@ -141,16 +142,20 @@ class DT(Algorithm):
 
     def _decisions(self, batch: Batch, random: Random | None) -> Tensor:
         """Padding comes last, so attention, which only looks back, never reaches it."""
-        steps = batch["episode_return_to_go"], batch["observation"], batch["action"], batch["step_count"][..., 0]
-        tokens = self.actor.tokens(*steps).flatten(1, 2)[:, :-1]
-        return self.actor.decision(self.actor.transformer(tokens, slice(1, None, 3), random), batch["observation"])
+        step = batch["step_count"][..., 0]
+        tokens = self.actor.tokens(batch["episode_return_to_go"], batch["observation"], batch["action"], step)
+        features = self.actor.transformer(tokens.flatten(1, 2)[:, :-1], slice(1, None, 3), random)
+        return self.actor.decision(features, batch["observation"])
 
     def losses(self, batch: Batch, noise: Random) -> Losses:
-        ours, logged, mask = self._decisions(batch, noise), batch["action"], batch["mask"]
-        errors = -chosen(ours.log_softmax(dim=-1), logged) if self.spaces.discrete else action_errors(ours, logged)
-        return {"actor_loss": (errors * mask).sum() / mask.sum()}, {}
+        decisions = self._decisions(batch, noise)
+        if self.spaces.discrete:
+            errors = -chosen(decisions.log_softmax(dim=-1), batch["action"])
+        else:
+            errors = action_errors(decisions, batch["action"])
+        return {"actor_loss": (errors * batch["mask"]).sum() / batch["mask"].sum()}, {}
 
     def validation_errors(self, batch: Batch, random: Random) -> Metrics:
-        ours = self._decisions(batch, None)
-        errors = action_errors(ours.argmax(dim=-1) if self.spaces.discrete else ours, batch["action"])
+        decisions = self._decisions(batch, None)
+        errors = action_errors(decisions.argmax(dim=-1) if self.spaces.discrete else decisions, batch["action"])
         return {"action_error": errors[batch["mask"]]}

@@ -7,16 +7,24 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from offline_rl._core.batch import Batch, BatchSpec
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Random
 from offline_rl._core.values import AnyCase, NonNegative, Whole
 from offline_rl._settings.schema import ActorSettings, CriticSettings, OfflineSettings
 from offline_rl.algorithms.base import CriticAlgorithm, Losses
-from offline_rl.algorithms.chunks import ChunkSettings, check_chunks, chunk_error, chunk_spaces, chunked
+from offline_rl.algorithms.shared import (
+    ChunkSettings,
+    ContinuousSettings,
+    check_chunks,
+    chunk_error,
+    chunk_spaces,
+    chunked,
+)
 from offline_rl.nets import Actor, Architecture, Critics, Network, Spaces, frozen
 from offline_rl.nets.actors import State
 
 
-class FQLSettings(ChunkSettings, CriticSettings, ActorSettings, OfflineSettings):
+class FQLSettings(ContinuousSettings, ChunkSettings, CriticSettings, ActorSettings, OfflineSettings):
     """The defaults are those of the authors' code (seohongpark/fql)."""
 
     DEFAULTS: ClassVar = {
@@ -52,7 +60,7 @@ class OneStepActor(Network, Actor):
         super().__init__(spaces, architecture, spaces.action_size, extra_inputs=spaces.action_size)
 
     def forward(self, observation: Tensor, noise: Tensor) -> Tensor:
-        """Not yet clipped."""
+        """The action before it is clipped."""
         return self.outputs(observation, noise).squeeze(0)
 
     def step(
@@ -66,7 +74,8 @@ class FQL(CriticAlgorithm):
 
     def __init__(self, settings: FQLSettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
-        self.needs, wide = BatchSpec(chunk=settings.action_chunk), chunk_spaces(spaces, settings.action_chunk)
+        self.needs = BatchSpec(chunk=settings.action_chunk)
+        wide = chunk_spaces(spaces, settings.action_chunk)
         self.one_step = OneStepActor(wide, self.actor_architecture)
         self.actor = chunked(self.one_step, spaces, settings.action_chunk)
         self.flow = Network(wide, self.actor_architecture, wide.action_size, extra_inputs=wide.action_size + 1)
@@ -76,6 +85,8 @@ class FQL(CriticAlgorithm):
     @classmethod
     def check(cls, settings: FQLSettings, spaces: Spaces) -> None:
         check_chunks(settings, spaces)
+        if settings.action_chunk > 1 and settings.n_step > 1:
+            raise OfflineRLError("With action chunks, a TD target already spans the chunk. Set n_step=1.")
 
     def actor_parameters(self) -> list[nn.Parameter]:
         return [*self.one_step.parameters(), *self.flow.parameters()]
@@ -95,14 +106,17 @@ class FQL(CriticAlgorithm):
 
     @torch.no_grad()
     def flow_action(self, observation: Tensor, noise: Tensor) -> Tensor:
-        steps, features, action = self.settings.flow_steps, self.flow.features(observation), noise
+        steps = self.settings.flow_steps
+        features = self.flow.features(observation)
+        action = noise
         for step in range(steps):
             inputs = torch.cat([features, action, torch.full_like(noise[:, :1], step / steps)], dim=-1)
             action = action.add(self.flow.body(inputs)[0], alpha=1 / steps)
         return action.clamp(-1, 1)
 
     def losses(self, batch: Batch, noise: Noise) -> Losses:
-        observation, logged = batch["observation"], batch["action"]
+        observation = batch["observation"]
+        logged = batch["action"]
         losses, metrics = self.td_losses(batch, noise)
 
         velocity = self.flow(observation, noise.flow.lerp(logged, noise.time), noise.time).squeeze(0)

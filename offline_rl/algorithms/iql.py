@@ -11,11 +11,12 @@ from offline_rl._core.random import Random
 from offline_rl._core.values import NonNegative, Positive
 from offline_rl._settings.schema import ActorSettings, CriticSettings, OfflineSettings
 from offline_rl.algorithms.base import CriticAlgorithm, Losses
+from offline_rl.algorithms.shared import ImageSettings
 from offline_rl.nets import CategoricalActor, GaussianActor, Network, Spaces, critics_for
 
 
-class IQLSettings(CriticSettings, ActorSettings, OfflineSettings):
-    """The defaults are the paper's for locomotion."""
+class IQLSettings(ImageSettings, CriticSettings, ActorSettings, OfflineSettings):
+    """The defaults are the authors' for locomotion, but observations are normalised, as in CORL."""
 
     DEFAULTS: ClassVar = {"reward_scale": "auto", "cosine_schedule": True}
 
@@ -44,14 +45,16 @@ class IQL(CriticAlgorithm):
 
     def __init__(self, settings: IQLSettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
-        self.actor = (CategoricalActor if spaces.discrete else GaussianActor)(spaces, self.actor_architecture)
+        kind = CategoricalActor if spaces.discrete else GaussianActor
+        self.actor = kind(spaces, self.actor_architecture)
         self.critics = critics_for(spaces, self.critic_architecture, self.critic_count())
         self.state_value = Network(spaces, self.critic_architecture, outputs=1)
         self.target_critics = self.target_of(self.critics)
 
     def draw_noise(self, batch: Batch, random: Random) -> list[Tensor]:
         """The actor's dropout factors, [B, width] for each hidden layer; none without dropout."""
-        settings, keep = self.settings, 1 - self.settings.actor_dropout
+        settings = self.settings
+        keep = 1 - settings.actor_dropout
         if keep == 1:
             return []
         return list(random.bernoulli(keep, settings.actor_layers, batch.shape[0], settings.hidden_width) / keep)
@@ -66,7 +69,8 @@ class IQL(CriticAlgorithm):
         return (self.settings.inverse_temperature * advantage).exp().clamp(max=self.settings.max_weight)
 
     def losses(self, batch: Batch, noise: list[Tensor]) -> Losses:
-        observation, action = batch["observation"], batch["action"]
+        observation = batch["observation"]
+        action = batch["action"]
         losses, metrics = self.td_losses(batch, noise)
 
         with torch.no_grad():

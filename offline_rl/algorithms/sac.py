@@ -1,4 +1,7 @@
-"""Soft actor-critic, with a learned entropy weight (Haarnoja et al. 2018)."""
+"""Soft actor-critic (Haarnoja et al. 2018), and its offline forms SAC-N and EDAC (An, Moon, Kim and Song 2021).
+
+The offline forms are made cautious by the minimum of many critics.
+"""
 
 import math
 from typing import ClassVar
@@ -7,16 +10,34 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl._core.batch import Batch
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Random
-from offline_rl._settings.schema import CriticSettings, ScratchSettings
+from offline_rl._core.values import NonNegative, Positive
+from offline_rl._settings.schema import ActorSettings, CriticSettings, OfflineSettings, ScratchSettings
 from offline_rl.algorithms.base import CriticAlgorithm, Losses
-from offline_rl.algorithms.entropy import EntropySettings, soft_actor_losses
+from offline_rl.algorithms.shared import ContinuousSettings
 from offline_rl.nets import Critics, Spaces, SquashedGaussianActor
-from offline_rl.nets.gaussians import squashed_sample
+from offline_rl.nets.distributions import squashed_sample
 
 
-class SACSettings(CriticSettings, EntropySettings, ScratchSettings):
-    """The defaults are the paper's."""
+class EntropySettings(ActorSettings):
+    initial_entropy_weight: Positive = 1
+    """Weight of the actor's entropy bonus at the start; it is then learned."""
+
+
+def soft_actor_losses(objective: Tensor, log_density: Tensor, log_weight: Tensor, action_size: int) -> Losses:
+    """The actor raises `objective` [B] plus its entropy, whose weight is steered towards an entropy of -action_size."""
+    weight = log_weight.detach().exp()
+    entropy = -log_density.mean()
+    losses = {
+        "actor_loss": -weight * entropy - objective.mean(),
+        "entropy_weight_loss": log_weight * (entropy.detach() + action_size),
+    }
+    return losses, {"entropy": entropy.detach(), "entropy_weight": weight}
+
+
+class SACSettings(ContinuousSettings, CriticSettings, EntropySettings, ScratchSettings):
+    """The defaults are those of the authors' code (rail-berkeley/softlearning)."""
 
     DEFAULTS: ClassVar = {"warmup_env_steps": 10_000}
 
@@ -51,5 +72,51 @@ class SAC(CriticAlgorithm):
         mean, log_std = self.actor(batch["observation"])
         action, log_density = squashed_sample(mean, log_std, noise[1])
         q = self.critics.lowest(batch["observation"], action)
-        of_actor = soft_actor_losses(q, log_density, self.log_entropy_weight, self.spaces.action_size)
-        return losses | of_actor[0], metrics | of_actor[1]
+        actor_losses, entropies = soft_actor_losses(q, log_density, self.log_entropy_weight, self.spaces.action_size)
+        return losses | actor_losses, metrics | entropies
+
+
+class SACNSettings(ContinuousSettings, CriticSettings, EntropySettings, OfflineSettings):
+    """The defaults are CORL's for HalfCheetah. On Hopper it takes 500 critics, and 50 for EDAC."""
+
+    DEFAULTS: ClassVar = {
+        "steps": 3_000_000,
+        "critics": 10,
+        "actor_layers": 3,
+        "critic_layers": 3,
+        "normalize_observations": False,
+    }
+
+
+class SACN(SAC):
+    settings: SACNSettings  # type: ignore[assignment]
+
+
+class EDACSettings(SACNSettings):
+    diversity_weight: NonNegative = 1
+    """Weight of the term that turns the critics' gradients in the action away from one another; the paper's η."""
+
+
+class EDAC(SACN):
+    settings: EDACSettings
+
+    @classmethod
+    def check(cls, settings: EDACSettings, spaces: Spaces) -> None:
+        if settings.critics == 1:
+            raise OfflineRLError("EDAC makes critics differ, so it needs at least two. Raise `critics`.")
+
+    def td_losses(self, batch: Batch, noise: Tensor) -> Losses:
+        """One pass through the critics serves the TD loss and their gradients."""
+        count = self.critics.members
+        observations = batch["observation"].expand(count, -1, -1)
+        actions = batch["action"].expand(count, -1, -1)
+        q, pull_back, *_ = torch.func.vjp(lambda action: self.critics(observations, action, per_member=True), actions)
+        (slopes,) = pull_back(torch.ones_like(q))
+        directions = slopes / (torch.linalg.vector_norm(slopes, dim=-1, keepdim=True) + 1e-10)
+        # The sum over pairs of different critics, without the matrix of all pairs.
+        alignment = (directions.sum(dim=0).square().sum() - directions.square().sum()) / q.shape[1]
+        losses = {"diversity_loss": self.settings.diversity_weight * alignment / (count - 1)}
+        if not self.fits_td_target:
+            return losses, {}
+        losses["td_loss"] = self.td_loss(q - self.td_target(batch, noise)).sum(dim=0).mean()
+        return losses, {"q": q.detach().mean()}

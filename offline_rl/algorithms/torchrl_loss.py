@@ -17,7 +17,8 @@ class TorchRLActor(Actor):
 
     def __init__(self, module: nn.Module, spaces: Spaces) -> None:
         super().__init__()
-        self.module, self.spaces = module, spaces
+        self.module = module
+        self.spaces = spaces
 
     def act(self, observation: Tensor) -> Tensor:
         return self._action(observation, explore=False)
@@ -45,7 +46,8 @@ class TorchRLAlgorithm(Algorithm):
     def __init__(self, settings: Settings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
         loss, actor = self.build()
-        self.actor, self.loss = TorchRLActor(actor, spaces), loss
+        self.actor = TorchRLActor(actor, spaces)
+        self.loss = loss
         if getattr(loss, "default_value_estimator", None) is not None:
             loss.make_value_estimator(gamma=settings.discount)
         self._targets = self._target_updater()
@@ -72,9 +74,9 @@ class TorchRLAlgorithm(Algorithm):
     def losses(self, batch: Batch, noise: Random) -> Losses:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             outputs = {name: value for name, value in self.loss(batch).items() if isinstance(value, Tensor)}
-        is_loss = {name for name in outputs if name.startswith("loss") and name not in self.ignored_losses}
-        metrics = {name: value.detach().float().mean() for name, value in outputs.items() if name not in is_loss}
-        return {name: outputs[name].mean() for name in sorted(is_loss)}, metrics
+        minimised = {name for name in outputs if name.startswith("loss") and name not in self.ignored_losses}
+        metrics = {name: value.detach().float().mean() for name, value in outputs.items() if name not in minimised}
+        return {name: outputs[name].mean() for name in sorted(minimised)}, metrics
 
     def after_update(self) -> None:
         if self._targets and self.every(getattr(self.settings, "target_update_every", 1)):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl._core.random import Random
-from offline_rl.nets.gaussians import gaussian_log_density, squashed_log_density
+from offline_rl.nets.distributions import gaussian_log_density, squashed_log_density
 from offline_rl.nets.network import Architecture, Network
 from offline_rl.nets.spaces import Spaces
 
@@ -38,14 +38,15 @@ class Actor(nn.Module):
         self, observation: Tensor, reward: Tensor, state: State, random: Random, explore: bool
     ) -> tuple[Tensor, State]:
         """An action for each episode, and the new memory. `reward` [B] is the last step's, raw, and 0 at the start."""
-        return (self.sample(observation, random) if explore else self.act(observation)), state
+        action = self.sample(observation, random) if explore else self.act(observation)
+        return action, state
 
     def remember_action(self, state: State, action: Tensor) -> State:
         """The memory after `step`, given the action that was really taken. Exploring may have chosen another."""
         return state
 
     def for_export(self) -> "tuple[Actor, str] | None":
-        """For an actor that cannot be traced: what to export in its place, and a sentence that says so."""
+        """For an actor that cannot be traced: what `--network-only` exports, and a sentence on what that lacks."""
         return None
 
     @property

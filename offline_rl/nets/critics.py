@@ -12,7 +12,8 @@ from offline_rl.nets.network import Architecture, Network
 from offline_rl.nets.spaces import Spaces
 
 # From this many members of this width, a backward pass through all costs more than sorting the rows.
-MANY, WIDE = 6, 128
+MANY = 6
+WIDE = 128
 
 
 class Critics(Network):
@@ -28,20 +29,17 @@ class Critics(Network):
     def lowest(self, observation: Tensor, action: Tensor) -> Tensor:
         """The lowest member's Q, [B], whose gradient reaches the action and not the weights."""
         is_large = self.members >= MANY and self.architecture.width >= WIDE and isinstance(self.body, MLP)
-        if (
-            not (is_large and action.is_cpu)
-            or torch._C._are_functorch_transforms_active()
-            or is_in_torch_dispatch_mode()
-        ):
+        is_traced = torch._C._are_functorch_transforms_active() or is_in_torch_dispatch_mode()
+        if is_traced or not (is_large and action.is_cpu):
             with frozen(self):
                 return self(observation, action).min(dim=0).values
         # Only one member has a gradient for a row, so the others need no backward pass.
         inputs = torch.cat([self.features(observation).detach(), self.spaces.snap(observation, action)], dim=-1)
         with torch.no_grad():
             members, order = self.body(inputs)[..., 0].min(dim=0).indices.sort(stable=True)
-        used, counts = (one.tolist() for one in members.unique_consecutive(return_counts=True))
+        used, counts = members.unique_consecutive(return_counts=True)
         parts = []
-        for member, rows in zip(used, inputs[order].split(counts), strict=True):
+        for member, rows in zip(used.tolist(), inputs[order].split(counts.tolist()), strict=True):
             with only_member(self.body, member):
                 parts.append(self.body(rows)[0, :, 0])
         return torch.cat(parts)[order.argsort()]
@@ -76,4 +74,5 @@ def critics_for(
     spaces: Spaces, architecture: Architecture, members: int = 2, **options: Any
 ) -> Critics | DiscreteCritics:
     """Whichever kind suits the actions."""
-    return (DiscreteCritics if spaces.discrete else Critics)(spaces, architecture, members, **options)
+    kind = DiscreteCritics if spaces.discrete else Critics
+    return kind(spaces, architecture, members, **options)

@@ -38,8 +38,9 @@ def recorded(module: nn.Module, kinds: tuple[type, ...] = (nn.Linear, nn.Conv2d)
 def squared_norms(calls: list[Call], total: Tensor, shape: tuple[int, ...] = (-1,)) -> Tensor:
     """For a sum over rows, each row's squared gradient norm in the weights of the recorded layers."""
     gradients = torch.autograd.grad(total, [output for *_, output in calls], retain_graph=True, materialize_grads=True)
-    pairs = zip(calls, gradients, strict=True)
-    squares = [_in_layer(layer, inputs, gradient).reshape(shape) for (layer, inputs, _), gradient in pairs]
+    squares = []
+    for (layer, inputs, _), gradient in zip(calls, gradients, strict=True):
+        squares.append(_in_layer(layer, inputs, gradient).reshape(shape))
     return torch.stack(squares).sum(dim=0)
 
 

@@ -28,8 +28,10 @@ class EnsembleLinear(nn.Module):
 
     def __init__(self, members: int, inputs: int, outputs: int, normalise: bool, transposed: bool = False) -> None:
         super().__init__()
-        self.normalise, self.transposed = normalise, transposed
-        self.weight = nn.Parameter(torch.zeros(members, *((outputs, inputs) if transposed else (inputs, outputs))))
+        self.normalise = normalise
+        self.transposed = transposed
+        shape = (outputs, inputs) if transposed else (inputs, outputs)
+        self.weight = nn.Parameter(torch.zeros(members, *shape))
         self.bias = nn.Parameter(torch.zeros(members, 1, outputs))
         if normalise:
             self.gain = nn.Parameter(torch.ones(members, 1, inputs))
@@ -54,8 +56,9 @@ class EnsembleLinear(nn.Module):
         """
         squares: Tensor | int = 0
         if self.normalise:
-            standard, back = _standardised(inputs), gradient @ (self.weight if self.transposed else self.weight.mT)
-            squares = (back.square() * (standard.square() + 1)).sum(dim=-1)
+            standard = _standardised(inputs)
+            input_gradient = gradient @ (self.weight if self.transposed else self.weight.mT)
+            squares = (input_gradient.square() * (standard.square() + 1)).sum(dim=-1)
             inputs = self.offset.addcmul(standard, self.gain)
         return squares + gradient.square().sum(dim=-1) * (inputs.square().sum(dim=-1) + 1)
 
@@ -90,7 +93,8 @@ class _TunedAffine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), (to_inputs, to_weight, to_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        inputs, weight = ctx.saved_tensors
+        to_inputs, to_weight, to_bias = ctx.needs_input_grad
         gradient = gradient.contiguous()
         # Gradients are on while a second derivative is being prepared, and oneDNN has none.
         product = torch.bmm if torch.is_grad_enabled() else _product
@@ -108,9 +112,9 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if _suits_onednn(left, right):
         linear = torch.ops.mkldnn._linear_pointwise.default
         # oneDNN could apply a ReLU too, but its own turns NaN into 0, which would hide a diverging run.
-        members = [
-            linear(left[k], right[k].T, None if bias is None else bias[k, 0], "none", [], "") for k in range(len(left))
-        ]
+        members = []
+        for k in range(len(left)):
+            members.append(linear(left[k], right[k].T, None if bias is None else bias[k, 0], "none", [], ""))
         return members[0].unsqueeze_(0) if len(members) == 1 else torch.stack(members)
     if bias is None:
         return left.bmm(right)
@@ -127,8 +131,8 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 def prefers_onednn() -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
-    if chosen := os.environ.get("OFFLINE_RL_ONEDNN"):
-        return chosen != "0"
+    if os.environ.get("OFFLINE_RL_ONEDNN"):
+        return os.environ["OFFLINE_RL_ONEDNN"] != "0"
     is_amd = "AMD" in cpu_capabilities().get("cpu_name", "")
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 

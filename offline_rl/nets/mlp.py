@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -89,7 +89,7 @@ class Ensemble(nn.ModuleList):
     def forward(self, inputs: Tensor) -> Tensor:
         """inputs [B, I] or [K, B, I] -> [K, B, O]."""
         rows = inputs.expand(len(self), -1, -1)
-        return torch.stack([member(own) for member, own in zip(self, rows, strict=True)])
+        return torch.stack([member(its_rows) for member, its_rows in zip(self, rows, strict=True)])
 
 
 def frozen(module: nn.Module, first_only: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -102,14 +102,15 @@ def frozen(module: nn.Module, first_only: bool = False) -> contextlib.AbstractCo
 
 @contextlib.contextmanager
 def only_member(module: nn.Module, member: int | None) -> Iterator[None]:
-    """As `frozen`, with this member of each ensemble alone. None is all of them."""
+    """Like `frozen`, but each ensemble runs only this member. None is all of them."""
     originals = [(part, dict(part._parameters)) for part in _with_weights(module)]
     try:
         for part, weights in originals:
             for name, weight in weights.items():
                 if weight is not None:
+                    fixed: Any = weight.detach()
                     is_whole = member is None or not isinstance(part, EnsembleLinear)
-                    part._parameters[name] = weight.detach() if is_whole else weight.detach()[member, None]  # type: ignore[assignment]
+                    part._parameters[name] = fixed if is_whole else fixed[member, None]
         yield
     finally:
         for part, weights in originals:

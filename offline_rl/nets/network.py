@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl._core.errors import OfflineRLError
-from offline_rl.nets.encoder import ImageEncoder
 from offline_rl.nets.mlp import MLP, Ensemble, Initialisation
 from offline_rl.nets.spaces import Spaces
+
+MOST_FEATURES = 2**15
+LUMINANCE = (0.299, 0.587, 0.114)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,94 @@ class Architecture:
     """Replaces the MLP. Called with the inputs, outputs, width and layers, it gives a module [B, I] -> [B, O]."""
     encoder: Callable[[Spaces], nn.Module] | None = None
     """Replaces the built-in encoder. Called with the spaces, it gives a module [B, S] -> [B, features]."""
+    image_size: int | None = None
+    """The built-in encoder first makes images grey, and shrinks each side to at most this."""
+
+
+class _Shrink(nn.Module):
+    """Makes each colour frame grey, and averages over areas down to a smaller size."""
+
+    rows: Tensor
+    columns: Tensor
+    luminance: Tensor
+
+    def __init__(self, image: tuple[int, int, int], frames: int, size: int) -> None:
+        super().__init__()
+        height, width, channels = image
+        self.register_buffer("luminance", torch.tensor(LUMINANCE if channels == 3 * frames else (1.0,)))
+        self.register_buffer("rows", _area_weights(height, min(height, size)))
+        self.register_buffer("columns", _area_weights(width, min(width, size)).T.contiguous())
+        self.shape = min(height, size), min(width, size), channels // len(self.luminance)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """[B, channels, height, width], before and after."""
+        grey = images.permute(0, 2, 3, 1).unflatten(-1, (self.shape[2], -1)) @ self.luminance
+        return self.rows @ grey.permute(0, 3, 1, 2) @ self.columns
+
+
+def _area_weights(before: int, after: int) -> Tensor:
+    """The share of each new pixel that each old one covers. [after, before]."""
+    edges = torch.linspace(0, before, after + 1)[:, None]
+    old = torch.arange(before)
+    return (edges[1:].minimum(old + 1) - edges[:-1].maximum(old)).clamp(min=0) * after / before
+
+
+class _Flatten(nn.Module):
+    """In the order that channels-last pixels already lie in, which spares a copy."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.permute(0, 2, 3, 1).flatten(1)
+
+
+def _convolutions(height: int, width: int, channels: int, projection: int | None) -> list[nn.Module]:
+    """DQN's for photographs, and MinAtar's for grids."""
+    side = min(height, width)
+    if side >= 36:
+        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+    elif side >= 16:
+        plan = [(32, 4, 2), (32, 3, 1)]
+    else:
+        plan = [(16, min(side, 3), 1)]
+    layers: list[nn.Module] = []
+    while plan:
+        filters, kernel, stride = plan.pop(0)
+        layers += [nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)]
+        height = (height - kernel) // stride + 1
+        width = (width - kernel) // stride + 1
+        channels = filters
+        if not plan and height * width * channels > MOST_FEATURES and min(height, width) >= 3:
+            plan = [(filters, 3, 2)]
+    layers.append(_Flatten())
+    if projection:
+        layers += [nn.Linear(height * width * channels, projection), nn.ReLU(inplace=True)]
+    return layers
+
+
+class ImageEncoder(nn.Module):
+    """Numbers pass through, and each image goes through convolutions, down to `projection` features if given."""
+
+    def __init__(self, spaces: Spaces, projection: int | None, image_size: int | None = None) -> None:
+        super().__init__()
+        self.spaces = spaces
+        self.towers = nn.ModuleList()
+        for image in spaces.images:
+            if image_size:
+                shrink = _Shrink(image, spaces.frames, image_size)
+                self.towers.append(nn.Sequential(shrink, *_convolutions(*shrink.shape, projection)))
+            else:
+                self.towers.append(nn.Sequential(*_convolutions(*image, projection)))
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, observation: Tensor) -> Tensor:
+        """[B, S] -> [B, features]."""
+        vector, *images = self.spaces.parts(observation)
+        features = [tower(image.permute(0, 3, 1, 2)) for tower, image in zip(self.towers, images, strict=True)]
+        if len(features) == 1 and not self.spaces.vector_size:
+            return features[0]
+        return torch.cat([vector, *features], dim=1)
 
 
 class Network(nn.Module):
@@ -42,13 +132,16 @@ class Network(nn.Module):
         last_gain: float = 1,
     ) -> None:
         super().__init__()
-        self.spaces, self.architecture, self.members = spaces, architecture, members
+        self.spaces = spaces
+        self.architecture = architecture
+        self.members = members
         self.encoder: nn.Module | None = None
         if architecture.encoder:
             self.encoder = architecture.encoder(spaces)
         elif spaces.images:
             # A few action inputs would be lost among thousands of features, and each proposal would pay for them all.
-            self.encoder = ImageEncoder(spaces, projection=architecture.width if extra_inputs else None)
+            projection = architecture.width if extra_inputs else None
+            self.encoder = ImageEncoder(spaces, projection, architecture.image_size)
         sizes = _feature_count(self.encoder, spaces) + extra_inputs, outputs, architecture.width, architecture.layers
         self.body: nn.Module
         if architecture.body:

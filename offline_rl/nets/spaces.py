@@ -39,16 +39,24 @@ class Spaces:
     def observation_size(self) -> int:
         return self.vector_size + sum(map(math.prod, self.images))
 
+    def parts(self, observation: Tensor) -> list[Tensor]:
+        """The numbers, of which there may be none, and then each image as [..., height, width, channels]."""
+        vector, *pixels = observation.split([self.vector_size, *map(math.prod, self.images)], dim=-1)
+        return [vector, *(flat.unflatten(-1, shape) for flat, shape in zip(pixels, self.images, strict=True))]
+
     def split(self, observation: Tensor) -> dict[str, Tensor]:
         """The fields by name: [..., frames * size] for numbers, and [..., height, width, channels] for images."""
-        vector, *pixels = observation.split([self.vector_size, *map(math.prod, self.images)], dim=-1)
-        found = {}
+        vector, *images = self.parts(observation)
+        fields = {}
         if self.vector_fields:
             names, sizes = zip(*self.vector_fields, strict=True)
             parts = vector.unflatten(-1, (self.frames, -1)).split(list(sizes), dim=-1)
-            found = {name: part.flatten(-2) for name, part in zip(names, parts, strict=True)}
-        images = zip(self.image_names, pixels, self.images, strict=True)
-        return found | {name: flat.unflatten(-1, shape) for name, flat, shape in images}
+            fields = {name: part.flatten(-2) for name, part in zip(names, parts, strict=True)}
+        return fields | dict(zip(self.image_names, images, strict=True))
+
+    def one_hot(self, action: Tensor) -> Tensor:
+        """A discrete action [...] as flags [..., N]. Unlike torch's own, this works under `vmap` and in ONNX."""
+        return action[..., None] == torch.arange(self.action_size, device=action.device)
 
     def legal_only(self, observation: Tensor, scores: Tensor) -> Tensor:
         """Scores [..., N] of a discrete action's choices, with the illegal ones put far below the others."""
@@ -73,7 +81,7 @@ class Spaces:
         return torch.cat([numbers, *codes], dim=-1)
 
     def _legal_choices(self, observation: Tensor) -> list[Tensor]:
-        """For each part. Where none is legal, as after an episode's end, all count as legal."""
+        """The flags of each part of the action. Where none is legal, as after an episode's end, all count."""
         assert self.mask_start is not None
         flags = observation[..., self.mask_start : self.mask_start + sum(self.action_parts)] > 0.5
         return [part | ~part.any(dim=-1, keepdim=True) for part in flags.split(list(self.action_parts), dim=-1)]

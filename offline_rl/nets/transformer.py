@@ -10,17 +10,22 @@ from offline_rl._core.random import Random
 from offline_rl.nets.mlp import ACTIVATIONS
 
 WEIGHT_STD = 0.02
-_HIDDEN = -1e9
+_MASKED = -1e9
 
 
 class _Block(nn.Module):
     def __init__(self, width: int, heads: int, activation: str) -> None:
         super().__init__()
-        self.heads, self.activation = heads, ACTIVATIONS[activation]
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.query, self.value, self.mix = (nn.Linear(width, width) for _ in range(3))
+        self.heads = heads
+        self.activation = ACTIVATIONS[activation]
+        self.attention_norm = nn.LayerNorm(width)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.query = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.mix = nn.Linear(width, width)
         self.key = nn.Linear(width, width, bias=False)  # A bias would cancel in the softmax.
-        self.widen, self.narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.widen = nn.Linear(width, 4 * width)
+        self.narrow = nn.Linear(4 * width, width)
         for layer in (self.query, self.key, self.value, self.mix, self.widen, self.narrow):
             nn.init.normal_(layer.weight, std=WEIGHT_STD)
             if layer.bias is not None:
@@ -33,7 +38,7 @@ class _Block(nn.Module):
 
     def _attended(self, normal: Tensor, wanted: slice, bias: Tensor, drop: Callable[[Tensor], Tensor]) -> Tensor:
         def attend(*parts: Tensor) -> Tensor:
-            query, key, value = (one.unflatten(-1, (self.heads, -1)).transpose(1, 2) for one in parts)
+            query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
             attention = bias[..., wanted, :].add(query @ key.mT, alpha=key.shape[-1] ** -0.5).softmax(dim=-1)
             return (drop(attention) @ value).transpose(1, 2).flatten(2)
 
@@ -49,7 +54,9 @@ class _Block(nn.Module):
 class Transformer(nn.Module):
     def __init__(self, width: int, blocks: int, heads: int, activation: str, dropout: float) -> None:
         super().__init__()
-        self.first_norm, self.last_norm, self.dropout = nn.LayerNorm(width), nn.LayerNorm(width), dropout
+        self.dropout = dropout
+        self.first_norm = nn.LayerNorm(width)
+        self.last_norm = nn.LayerNorm(width)
         self.blocks = nn.ModuleList(_Block(width, heads, activation) for _ in range(blocks))
 
     def forward(
@@ -65,7 +72,9 @@ class Transformer(nn.Module):
 
         places = torch.arange(tokens.shape[1], device=tokens.device)
         seen = places <= places[:, None]
-        bias = (~(seen if real is None else seen & real[:, None, None])).to(tokens.dtype) * _HIDDEN
+        if real is not None:
+            seen = seen & real[:, None, None]
+        bias = (~seen).to(tokens.dtype) * _MASKED
         tokens = drop(self.first_norm(tokens))
         for block in self.blocks:
             tokens = block(tokens, wanted if block is self.blocks[-1] else slice(None), bias, drop)

@@ -4,11 +4,11 @@ import math
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
+from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from torchrl.modules import ProbabilisticActor, TanhNormal
 from torchrl.objectives import CQLLoss
 
 from offline_rl.algorithms import cql
-from offline_rl.nets.gaussians import squashed_log_density, squashed_sample
 from tests.support import oracle
 from tests.support.oracle import ACTIONS, DISCOUNT, PROPOSALS, ROWS, assert_same
 
@@ -37,18 +37,21 @@ def torchrl_loss(algorithm):
 def torchrl_noise(seed):
     """The numbers that CQLLoss draws from this seed, in its order."""
     torch.manual_seed(seed)
-    one, many = (ROWS, ACTIONS), (ROWS * PROPOSALS, ACTIONS)
-    backup = torch.randn(one, dtype=torch.float64)
-    uniform = torch.empty(many, dtype=torch.float64).uniform_(-1, 1)
-    here, following, _warm_start, actor = (torch.randn(shape, dtype=torch.float64) for shape in (many, many, one, one))
+    with oracle.in_float64():
+        backup = torch.randn(ROWS, ACTIONS)
+        uniform = torch.empty(ROWS * PROPOSALS, ACTIONS).uniform_(-1, 1)
+        here = torch.randn(ROWS * PROPOSALS, ACTIONS)
+        following = torch.randn(ROWS * PROPOSALS, ACTIONS)
+        warm_start = torch.randn(ROWS, ACTIONS)
+        actor = torch.randn(ROWS, ACTIONS)
     policy = torch.stack([here, following]).view(2, ROWS, PROPOSALS, ACTIONS)
     noise = cql.Noise(backup[:, None], uniform.view(ROWS, PROPOSALS, ACTIONS), policy, actor, torch.zeros(2, ROWS))
-    return noise, _warm_start
+    return noise, warm_start
 
 
 @pytest.mark.parametrize("chunk_pairs", [10_000, 30])
 @pytest.mark.parametrize("options", [{}, {"soft_backup": True}, {"target_gap": 0.5}, {"warm_start_steps": 1}], ids=str)
-def test_exact_losses_and_gradients_equal_torchrls(options, chunk_pairs, monkeypatch):
+def test_exact_penalty_equals_torchrls(options, chunk_pairs, monkeypatch):
     monkeypatch.setattr(cql, "CHUNK_PAIRS", chunk_pairs)
     algorithm = oracle.build("cql", penalty="exact", initial_entropy_weight=0.7, conservative_weight=3, **options)
     algorithm.log_multiplier.data.fill_(0.4)
@@ -65,15 +68,15 @@ def test_exact_losses_and_gradients_equal_torchrls(options, chunk_pairs, monkeyp
         names["multiplier_loss"] = "loss_alpha_prime"
     if "warm_start_steps" in options:
         # TorchRL draws the entropy term of its cloning loss apart from the entropy weight's.
-        noise, names["actor_loss"] = noise._replace(actor=warm_start_noise), "loss_actor_bc"
+        noise = noise._replace(actor=warm_start_noise)
+        names["actor_loss"] = "loss_actor_bc"
         del names["entropy_weight_loss"]
 
     torch.manual_seed(5)
     theirs = loss(tensordict)
-    sum(theirs[name] for name in names.values()).backward()
     ours = oracle.backward(algorithm, batch, noise)
 
-    assert_same({name: ours[name] for name in names}, {name: theirs[key].detach() for name, key in names.items()})
+    oracle.assert_same_losses(ours, theirs, **names)
     oracle.assert_same_gradients(algorithm.critics.body, loss.qvalue_network_params)
     oracle.assert_same_gradients(algorithm.actor.body, loss.actor_network_params)
     if "entropy_weight_loss" in names:
@@ -91,8 +94,10 @@ def critic_gradient(algorithm, batch, noise):
 @pytest.mark.parametrize(
     "options", [{"penalty_draws": 1}, {}, {"penalty_temperature": 0.3}, {"gap_floor": 3.77}, {"name": "calql"}], ids=str
 )
-def test_sampled_penalty_has_the_exact_value_and_the_exact_mean_gradient(options):
-    exact, sampled = (oracle.build(**{"name": "cql"} | options, penalty=penalty) for penalty in ("exact", "sampled"))
+def test_sampled_penalty_is_exact_on_average(options):
+    options = {"name": "cql"} | options
+    exact = oracle.build(**options, penalty="exact")
+    sampled = oracle.build(**options, penalty="sampled")
     batch, _ = oracle.batches(rows=3)
     noise = oracle.drawn_noise(exact, batch, 2)
     expected, expected_metrics = critic_gradient(exact, batch, noise)
@@ -103,7 +108,8 @@ def test_sampled_penalty_has_the_exact_value_and_the_exact_mean_gradient(options
     logits = cql.proposal_logits(q_proposed, rows, exact.settings.penalty_temperature)
     boundaries = (logits.softmax(-1).cumsum(-1) * exact.settings.penalty_draws).detach().flatten() % 1
     edges = torch.cat([boundaries, torch.tensor([0.0, 1.0])]).sort().values
-    mean, furthest = torch.zeros_like(expected), 0.0
+    mean = torch.zeros_like(expected)
+    furthest = 0.0
     for low, high in itertools.pairwise(edges):
         offsets = torch.full_like(noise.resampling, (low + high) / 2)
         gradient, metrics = critic_gradient(sampled, batch, noise._replace(resampling=offsets))
@@ -118,18 +124,20 @@ def test_sampled_penalty_has_the_exact_value_and_the_exact_mean_gradient(options
 @pytest.mark.parametrize("name", ["cql", "calql"])
 @pytest.mark.parametrize("penalty", ["sampled", "exact"])
 def test_penalty_on_a_third_of_the_batch_has_the_whole_batchs_mean_gradient(name, penalty):
-    whole, third = (oracle.build(name, penalty=penalty, penalty_fraction=share) for share in (1, 0.33))
+    whole = oracle.build(name, penalty=penalty)
+    third = oracle.build(name, penalty=penalty, penalty_fraction=0.33)
     batch, _ = oracle.batches()
     noise = oracle.drawn_noise(whole, batch)
-    expected, found = critic_gradient(whole, batch, noise), []
+    expected_gradient, expected_metrics = critic_gradient(whole, batch, noise)
+    thirds = []
     for shift in (0, 3, 6):
         rows = torch.arange(ROWS).roll(shift)
         first = rows[:3]
-        own = noise.backup[rows], noise.uniform[first], noise.policy[:, first], noise.actor[rows]
-        found.append(critic_gradient(third, batch[rows], cql.Noise(*own, noise.resampling[:, first])))
+        draws = noise.backup[rows], noise.uniform[first], noise.policy[:, first], noise.actor[rows]
+        thirds.append(critic_gradient(third, batch[rows], cql.Noise(*draws, noise.resampling[:, first])))
     assert len(oracle.drawn_noise(third, batch).uniform) == 3
-    assert_same(sum(gradient for gradient, _ in found) / 3, expected[0])
-    assert_same({key: sum(metrics[key] for _, metrics in found) / 3 for key in expected[1]}, expected[1])
+    assert_same(sum(gradient for gradient, _ in thirds) / 3, expected_gradient)
+    assert_same({key: sum(metrics[key] for _, metrics in thirds) / 3 for key in expected_metrics}, expected_metrics)
 
 
 def test_draws_never_pick_an_impossible_or_missing_proposal():
@@ -174,7 +182,7 @@ def test_max_backup_takes_the_best_action_of_the_lower_critic(monkeypatch):
     )
 
 
-def test_flat_critic_has_the_same_gap_at_any_height_and_temperature():
+def test_flat_critic_has_the_same_gap_at_any_height():
     algorithm = oracle.build("cql", penalty_temperature=2)
     oracle.tensors_of(algorithm.critics.body)[-2].data.zero_()
     oracle.tensors_of(algorithm.critics.body)[-1].data.copy_(torch.tensor([-3.0, 5000.0]).view(2, 1, 1))
@@ -187,9 +195,33 @@ def test_flat_critic_has_the_same_gap_at_any_height_and_temperature():
     assert_same(soft_maximum - q, torch.full_like(q, 2 * math.log(PROPOSALS * 2**ACTIONS)))
 
 
-def test_log_densities_stay_finite_on_the_bounds():
-    mean, log_std = torch.tensor([[30.0, -30.0]]), torch.zeros(1, 2)
-    action, log_density = squashed_sample(mean, log_std, torch.zeros(1, 2))
-    assert action.tolist() == [[1, -1]]
-    assert log_density.item() == pytest.approx(2 * (60 - math.log(4) - 0.5 * math.log(2 * math.pi)))
-    assert squashed_log_density(mean, log_std, action).isfinite().all()
+def test_calql_equals_its_formula():
+    algorithm = oracle.build("calql", penalty="exact", conservative_weight=3)
+    batch, _ = oracle.batches()
+    noise = oracle.drawn_noise(algorithm, batch)
+    state = batch["observation"]
+    floor = batch["return_to_go"][:, 0]
+    actor = oracle.PlainGaussian(algorithm.actor.body)
+    critics = [oracle.Plain(algorithm.critics.body, member) for member in range(2)]
+    penalty = td_loss = 0
+    is_floored = []
+    for critic in critics:
+        terms = []
+        for proposal in range(PROPOSALS):
+            terms.append(critic(state, noise.uniform[:, proposal])[:, 0] + ACTIONS * math.log(2))
+            for origin, draws in zip((state, batch["next", "observation"]), noise.policy, strict=True):
+                mean, std = (part.detach() for part in actor(origin))
+                action = (mean + std * draws[:, proposal]).tanh()
+                log_density = TransformedDistribution(Normal(mean, std), TanhTransform()).log_prob(action).sum(1)
+                q = critic(state, action)[:, 0]
+                is_floored += (q < floor).tolist()
+                terms.append(torch.where(q < floor, floor, q) - log_density)
+        q = critic(state, batch["action"])[:, 0]
+        penalty += 3 * (torch.stack(terms).logsumexp(0) - q).mean()
+        td_loss += (q - algorithm.td_target(batch, noise)).square().mean()
+
+    ours = oracle.backward(algorithm, batch, noise)
+
+    assert set(is_floored) == {False, True}
+    assert_same(ours["conservative_loss"], penalty.detach())
+    oracle.assert_gradients_of(penalty + td_loss, algorithm.critics.body, critics)

@@ -14,9 +14,8 @@ from offline_rl._runs.predictions import read_predictions
 from offline_rl._runs.run import Run
 from offline_rl._settings.resolve import resolve
 from offline_rl.algorithms.base import warmup
-from offline_rl.algorithms.dreamer.dynamics import features_of
-from offline_rl.algorithms.dreamer.learning import Noise
-from offline_rl.algorithms.dreamer.optimiser import LaProp
+from offline_rl.algorithms.dreamer.algorithm import LaProp, Noise
+from offline_rl.algorithms.dreamer.networks import features_of
 from offline_rl.algorithms.dreamer.settings import BLOCKS, TRANSLATIONS
 from offline_rl.nets import Spaces
 from tests.support import oracle, torchrl_dreamer
@@ -25,7 +24,11 @@ from tests.support.datasets import ID, box, episode, write_minari
 from tests.support.oracle import ACTIONS, STATES
 
 RUN = Path("run")
-ROWS, LENGTH, VARIABLES, CLASSES, RECURRENT = 4, 7, 6, 2, 24
+ROWS = 4
+LENGTH = 7
+VARIABLES = 6
+CLASSES = 2
+RECURRENT = 24
 TINY = [*SMALL, *SIZES["dreamer"].split(), "warmup_env_steps=20", "updates_per_env_step=0.5"]
 
 
@@ -42,7 +45,8 @@ def built(discrete=False, **overrides):
 
 
 def sequences(discrete):
-    generator, ends = torch.Generator().manual_seed(0), torch.zeros(ROWS, LENGTH, 1, dtype=torch.bool)
+    generator = torch.Generator().manual_seed(0)
+    ends = torch.zeros(ROWS, LENGTH, 1, dtype=torch.bool)
     ends[0, 2] = ends[1, 4] = ends[2, 6] = True
     rows = {"is_last": ends, "terminated": ends & (torch.arange(ROWS) != 1)[:, None, None]}
     rows["is_first"] = ends.roll(1, dims=1) | (torch.arange(LENGTH) == 0)[:, None]
@@ -57,13 +61,14 @@ def in_their_layout(ours, of):
     features = torch.cat([latent, len(latent) + torch.arange(RECURRENT)])
 
     def listed(network, inputs=slice(None), outputs=None):
-        found = [of(one) for one in network.parameters()]
-        found[0] = found[0][inputs]
+        tensors = [of(weight) for weight in network.parameters()]
+        tensors[0] = tensors[0][inputs]
         if outputs is not None:
-            found[-2:] = [one[..., outputs] for one in found[-2:]]
-        return [one.T if one.dim() == 2 else one for one in found]
+            tensors[-2:] = [tensor[..., outputs] for tensor in tensors[-2:]]
+        return [tensor.T if tensor.dim() == 2 else tensor for tensor in tensors]
 
-    dynamics, gru = ours.actor.dynamics, ours.actor.dynamics.recurrence
+    dynamics = ours.actor.dynamics
+    gru = dynamics.recurrence
     hidden = torch.cat([of(gru.own), of(gru.shared).unflatten(1, (BLOCKS, -1)).transpose(0, 1)], dim=1)
     heads = {name: getattr(ours, name) for name in ("reward", "continuation", "critic")}
     heads |= {"decoder": ours.decoder.vector, "policy": ours.actor.policy}
@@ -84,9 +89,18 @@ def in_their_layout(ours, of):
     }
 
 
+def recording(draw, draws):
+    def recorded(*shape, **options):
+        draws.append(draw(*shape, **options))
+        return draws[-1]
+
+    return recorded
+
+
 @pytest.mark.parametrize("discrete", [False, True])
-def test_losses_and_gradients_equal_torchrls(discrete, monkeypatch):
-    ours, batch = built(discrete), sequences(discrete)
+def test_dreamer_equals_torchrls(discrete, monkeypatch):
+    ours = built(discrete)
+    batch = sequences(discrete)
     theirs, networks = torchrl_dreamer.build(ours.settings, STATES, ACTIONS, discrete)
     with torch.no_grad():
         for name, weights in in_their_layout(ours, lambda weight: weight).items():
@@ -94,35 +108,34 @@ def test_losses_and_gradients_equal_torchrls(discrete, monkeypatch):
                 their_weight.copy_(weight)
         swapped = copy.deepcopy(ours)
         swapped.critic = swapped.slow_critic
-        slow = dict(
-            zip(
-                dict(networks["critic"].named_parameters()),
-                in_their_layout(swapped, lambda w: w)["critic"],
-                strict=True,
-            )
-        )
+        slow_weights = in_their_layout(swapped, lambda weight: weight)["critic"]
+        slow = dict(zip(dict(networks["critic"].named_parameters()), slow_weights, strict=True))
         for key, weight in theirs.value_loss.target_value_model_params.items(True, True):
             weight.copy_(slow[".".join(key[3:])])
         theirs.actor_loss.retnorm.low[:], theirs.actor_loss.retnorm.high[:] = ours.return_range
 
     draws = []
     torch.manual_seed(0)
-    for name, draw in (("rand", torch.rand), ("randn", torch.randn)):
-        monkeypatch.setattr(torch, name, lambda *a, draw=draw, **k: draws.append(draw(*a, **k)) or draws[-1])
+    monkeypatch.setattr(torch, "rand", recording(torch.rand, draws))
+    monkeypatch.setattr(torch, "randn", recording(torch.randn, draws))
     following = batch.select("observation", "reward", "terminated").set("done", batch["is_last"])
     starts = {"state": torch.zeros(ROWS, LENGTH, VARIABLES * CLASSES), "belief": torch.zeros(ROWS, LENGTH, RECURRENT)}
-    data = starts | {"next": following, "action": ours.actor.coded(batch["action"]), "is_init": batch["is_first"]}
+    data = starts | {
+        "next": following,
+        "action": ours.actor.action_input(batch["action"]),
+        "is_init": batch["is_first"],
+    }
     expected = theirs(TensorDict(data, batch.shape))
     sum(value for key, value in expected.items() if key.startswith("loss_")).backward()
 
     # Their imagined rows go sequence by sequence, and ours step by step.
     actions, priors = (torch.stack(draws[n::2]).unflatten(1, batch.shape).transpose(1, 2).flatten(1, 2) for n in (1, 2))
-    found = oracle.backward(ours, batch, Noise(draws[0][:, 1, :, None], priors[:, :, None], actions, None))
+    losses = oracle.backward(ours, batch, Noise(draws[0][:, 1, :, None], priors[:, :, None], actions, None))
     names = {"reconstruction": "model_reco", "reward": "model_reward", "continuation": "model_continue"}
     names |= {"dynamics": "model_dynamic", "representation": "model_representation"}
     for name in (*names, "actor", "value", "replay_value"):
-        torch.testing.assert_close(found[f"{name}_loss"], expected[f"loss_{names.get(name, name)}"], rtol=1e-4, atol=0)
-    assert found["divergence"] != found["dynamics_loss"] > 0.9, "the floor must hold some rows, and not all"
+        torch.testing.assert_close(losses[f"{name}_loss"], expected[f"loss_{names.get(name, name)}"], rtol=1e-4, atol=0)
+    assert losses["divergence"] != losses["dynamics_loss"] > 0.9, "the floor must hold some rows, and not all"
     for name, gradients in in_their_layout(ours, lambda weight: weight.grad).items():
         for their_weight, gradient in zip(networks[name].parameters(), gradients, strict=True):
             assert (gradient - their_weight.grad).norm() < 1e-3 * their_weight.grad.norm(), name
@@ -132,11 +145,12 @@ def test_optimiser_equals_torchrls():
     generator = torch.Generator().manual_seed(0)
     ours = [torch.randn(3, 4, generator=generator), torch.zeros(5)]
     theirs = [weight.clone() for weight in ours]
-    optimisers = LaProp(ours, 0.1, warmup(3)), DreamerV3Optimizer(theirs, lr=0.1, warmup_steps=3)
+    optimisers = [LaProp(ours, 0.1, warmup(3)), DreamerV3Optimizer(theirs, lr=0.1, warmup_steps=3)]
     for step in range(6):
         for pair in zip(ours, theirs, strict=True):
             gradient = torch.randn(pair[0].shape, generator=generator) * 10 ** (step - 4)
-            pair[0].grad, pair[1].grad = gradient.clone(), gradient
+            for weight in pair:
+                weight.grad = gradient.clone()
         (group,) = optimisers[0].param_groups
         group["lr"] = 0.1 * group["schedule"](torch.tensor(step))
         for optimiser in optimisers:
@@ -145,27 +159,52 @@ def test_optimiser_equals_torchrls():
 
 
 def test_penalty_is_the_priors_mean_distance_from_their_mean():
-    batch, rewards = sequences(False), []
+    batch = sequences(False)
+    rewards = []
     for weight in (0, 2):
         ours = built(priors=3, disagreement_weight=weight, imagination_steps=1)
-        rewards.append(ours.losses(batch, noise := ours.draw_noise(batch, oracle.random()))[1]["imagined_reward"])
+        noise = ours.draw_noise(batch, oracle.random())
+        rewards.append(ours.losses(batch, noise)[1]["imagined_reward"])
     steps = {name: values.transpose(0, 1) for name, values in batch.items()}
-    reached = ours._imagined(features_of(*ours._observed(steps, noise.posterior)[:2]).flatten(0, 1), noise)[0][1]
+    reached = ours._imagine(features_of(*ours._observe(steps, noise.posterior)[:2]).flatten(0, 1), noise)[0][1]
     logits = [prior(reached[:, -RECURRENT:]).view(-1, CLASSES, VARIABLES) for prior in ours.actor.dynamics.priors]
-    each = [0.99 * one.softmax(dim=1) + 0.01 / CLASSES for one in logits]
-    distance = sum((one - sum(each) / 3).square().sum(dim=(1, 2)).sqrt() for one in each) / 3
+    priors = [0.99 * values.softmax(dim=1) + 0.01 / CLASSES for values in logits]
+    distance = sum((prior - sum(priors) / 3).square().sum(dim=(1, 2)).sqrt() for prior in priors) / 3
     torch.testing.assert_close(rewards[0] - rewards[1], 2 * distance.mean(), rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("discrete", [False, True])
-def test_acting_follows_the_states_of_training_and_the_action_really_taken(discrete):
-    ours, steps = built(discrete), {name: values[3, :, None] for name, values in sequences(discrete).items()}
+def test_acting_follows_the_states_of_training(discrete):
+    ours = built(discrete)
+    steps = {name: values[3, :, None] for name, values in sequences(discrete).items()}
     uniforms = torch.stack([oracle.random(step).uniform(1, 1, VARIABLES) for step in range(LENGTH)])
     state = ours.actor.initial_state(1)
-    for step, recurrent in enumerate(ours._observed(steps, uniforms)[0]):
+    for step, recurrent in enumerate(ours._observe(steps, uniforms)[0]):
         state = ours.actor.remember_action(state, steps["action"][step]) if step else state
         _, state = ours.actor.step(steps["observation"][step], torch.zeros(1), state, oracle.random(step), True)
         torch.testing.assert_close(state["recurrent"], recurrent)
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_evaluation_draws_actions_as_exploring_does(discrete):
+    observations = sequences(discrete)["observation"].flatten(0, 1)
+
+    def actions(explore, **settings):
+        actor = built(discrete, **settings).actor
+        state = actor.initial_state(len(observations))
+        return actor.step(observations, torch.zeros(len(observations)), state, oracle.random(), explore)[0]
+
+    assert torch.equal(actions(explore=False), actions(explore=True))
+    assert not torch.equal(actions(explore=False, sample_actions=False), actions(explore=True))
+
+
+@pytest.mark.slow
+def test_atari_recipe_learns_from_colour_frames_with_whole_rewards(cli):
+    words = [word for word in TINY if not word.startswith("eval_episodes")] + ["steps=1", "eval_episodes=0"]
+    cli("train", "dreamer", "--env", "ALE/Pong-v5", "--preset", "atari", *words, "--out", RUN).ok()
+    dataset = Run.open(RUN).record.dataset
+    assert dataset.observations[0].shape == (64, 64, 3)
+    assert [wrapper["name"] for wrapper in dataset.environment["additional_wrappers"]] == ["AtariPreprocessing"]
 
 
 @pytest.mark.parametrize(
@@ -186,16 +225,20 @@ def test_acting_follows_the_states_of_training_and_the_action_really_taken(discr
         ("nonsense=1", "has no setting 'nonsense'"),
     ],
 )
-def test_their_keys_get_ours_and_the_converted_value(cli, given, advice):
+def test_their_key_gets_ours_with_the_converted_value(cli, given, advice):
     cli("settings", "dreamer", *given.split()).refused(advice)
 
 
-def test_their_config_file_is_translated_and_the_docs_list_every_key(cli):
+def test_their_config_file_is_translated(cli):
     Path("theirs.yaml").write_text("batch_size: 32\nrun:\n  train_ratio: 64\n")
     cli("settings", "dreamer", "--config", "theirs.yaml").refused("updates_per_env_step=0.03125")
+
+
+def test_docs_list_every_translation():
     page = (Path(__file__).parents[2] / "docs/models.md").read_text().splitlines()
-    for one in TRANSLATIONS:
-        assert any(f"`{one.theirs}`" in line and line.startswith(f"| `{one.ours}`") for line in page), one
+    for names in TRANSLATIONS.values():
+        for theirs, ours in names.items():
+            assert any(f"`{theirs}`" in line for line in page if line.startswith(f"| `{ours}`")), theirs
 
 
 def test_smallest_size_has_the_authors_weights():
@@ -215,7 +258,7 @@ def test_torchrls_image_networks_keep_the_names_that_saved_runs_have():
     ]
 
 
-def test_it_learns_from_a_dataset_or_in_an_environment_and_not_both(cli):
+def test_it_needs_exactly_one_source_of_data(cli):
     cli("train", "dreamer").refused("--dataset ID, or --env ID")
     cli("train", *tiny("dreamer"), "--env", "Pendulum-v1").refused("both given")
     cli("train", *tiny("dreamer"), "action_repeat=2").refused("action_repeat goes with --env")
@@ -224,7 +267,7 @@ def test_it_learns_from_a_dataset_or_in_an_environment_and_not_both(cli):
     cli("train", *tiny("dreamer"), "--preset", "auto").refused("no rules for dreamer")
 
 
-def test_run_prints_its_derived_sizes_and_a_sweep_repeats_actions_as_each_run_asks(cli):
+def test_each_run_of_a_sweep_has_its_own_action_repeat(cli):
     said = cli("train", "dreamer", "--env", "Pendulum-v1", *TINY, "steps=5", "action_repeat=1,4", "--out", RUN).ok().err
     assert "30 agent steps, which are 120 environment steps; 32 replayed steps for each agent step" in said
     runs = [Run.open(path.parent) for path in RUN.glob("*/run.json")]
@@ -239,17 +282,19 @@ def test_offline_run_is_fine_tuned_without_its_penalty(cli):
     assert Run.open(Path("tuned")).settings.disagreement_weight == 0
 
 
-def test_images_and_vectors_are_predicted_beside_what_happened_in_the_report(cli):
+@pytest.mark.slow
+def test_report_sets_predictions_beside_what_happened(cli):
     parts = {"camera": spaces.Box(0, 255, (18, 21, 3), np.uint8), "joints": box(2)}
     seen = {name: np.array([space.sample() for _ in range(41)]) for name, space in parts.items()}
     write_minari([episode(40, observations=seen)], observation_space=spaces.Dict(parts), jpeg_encoding=False)
     cli("train", "dreamer", "--dataset", ID, *TINY, "steps=2", "random_shift=1", "--out", RUN).ok()
-    found = read_predictions(Run.open(RUN))
-    assert "trained on" in found.episode and len(found.series["observation 1"].predicted) == 30
-    (frames,) = found.frames.values()
+    predictions = read_predictions(Run.open(RUN))
+    assert "trained on" in predictions.episode
+    assert len(predictions.series["observation 1"].predicted) == 30
+    (frames,) = predictions.frames.values()
     assert torch.tensor(frames.predicted).shape == torch.tensor(frames.real).shape == (8, 18, 21)
     cli("report", RUN, "--out", "report.html").ok()
     assert Path("report.html").read_text().count("Predicted and real steps of dreamer") == 1
 
     (RUN / "predictions.json").write_text(json.dumps({"format_version": 2}))
-    cli("report", RUN, "--out", "report.html").refused("predictions.json", "pgrade")
+    assert "Upgrade" in cli("report", RUN, "--out", "report.html").ok().err

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
 
 import offline_rl
 from offline_rl._core.batch import as_tensordict
@@ -40,13 +41,12 @@ def steps(discrete, *shape):
 def torchs_own(actor, rows):
     """The outputs for one unpadded window, through torch's transformer layers, which are given our weights."""
     action = nn.functional.one_hot(rows["action"], ACTIONS).double() if actor.spaces.discrete else rows["action"]
-    kinds = actor.of_return(rows["episode_return_to_go"] / 5), actor.of_observation(rows["observation"])[0]
+    returns = actor.of_return(rows["episode_return_to_go"] / 5)
+    kinds = [returns, actor.of_observation(rows["observation"])[0], actor.of_action(action)]
     when = actor.of_step.weight[rows["step_count"][:, 0].clamp(max=7)]
-    tokens = [kind[step] + when[step] for step in range(len(action)) for kind in (*kinds, actor.of_action(action))]
-    tokens, causal = (
-        actor.transformer.first_norm(torch.stack(tokens)),
-        nn.Transformer.generate_square_subsequent_mask(len(tokens)),
-    )
+    tokens = [kind[step] + when[step] for step in range(len(action)) for kind in kinds]
+    tokens = actor.transformer.first_norm(torch.stack(tokens))
+    causal = nn.Transformer.generate_square_subsequent_mask(len(tokens))
     layer = nn.TransformerEncoderLayer(WIDTH, actor.settings.heads, 4 * WIDTH, dropout=0, norm_first=True)
     for block in actor.transformer.blocks:
         parts = {"self_attn.out_proj": block.mix, "linear1": block.widen, "linear2": block.narrow}
@@ -59,22 +59,24 @@ def torchs_own(actor, rows):
 
 
 @pytest.mark.parametrize("discrete", [False, True])
-def test_loss_and_gradients_equal_those_of_torchs_transformer_without_padding(discrete):
-    ours, lengths = built(discrete), [4, 1, 3]
+def test_dt_equals_torchs_transformer_without_padding(discrete):
+    ours = built(discrete)
+    lengths = [4, 1, 3]
     rows = steps(discrete, 3, CONTEXT) | {"mask": torch.arange(CONTEXT) < torch.tensor(lengths)[:, None]}
     batch = as_tensordict(rows | {"step_count": (torch.arange(CONTEXT) + torch.tensor([[6], [0], [2]]))[..., None]})
     outputs = torch.cat([torchs_own(ours.actor, batch[row, :length]) for row, length in enumerate(lengths)])
     logged = batch["action"][batch["mask"]]
-    expected = (
-        nn.functional.cross_entropy(outputs, logged) if discrete else nn.functional.mse_loss(outputs.tanh(), logged)
-    )
-    found = ours.losses(batch, oracle.random())[0]["actor_loss"]
-    oracle.assert_same(*((loss, torch.autograd.grad(loss, list(ours.parameters()))) for loss in (found, expected)))
+    expected = cross_entropy(outputs, logged) if discrete else mse_loss(outputs.tanh(), logged)
+    loss = ours.losses(batch, oracle.random())[0]["actor_loss"]
+    weights = list(ours.parameters())
+    oracle.assert_same(loss, expected)
+    oracle.assert_same(torch.autograd.grad(loss, weights), torch.autograd.grad(expected, weights))
 
 
 @pytest.mark.parametrize("discrete", [False, True])
-def test_acting_sees_the_last_steps_and_counts_its_return_down(discrete):
-    actor, rewards = built(discrete).actor, torch.linspace(0, 2, 10).double()
+def test_acting_sees_the_window_that_training_would(discrete):
+    actor = built(discrete).actor
+    rewards = torch.linspace(0, 2, 10).double()
     rows = steps(discrete, 10) | {"episode_return_to_go": 9 - rewards.cumsum(0)[:, None]}
     episode = as_tensordict(rows | {"step_count": torch.arange(10)[:, None]})
     with oracle.in_float64():
@@ -86,23 +88,37 @@ def test_acting_sees_the_last_steps_and_counts_its_return_down(discrete):
         oracle.assert_same(action[0], expected.argmax() if discrete else expected.tanh())
 
 
-def test_dropout_drops_its_share_and_keeps_the_mean():
+def test_dropout_drops_its_share_independently():
     factors = oracle.random().dropout(0.1, 501, 403)
     assert factors.unique().tolist() == pytest.approx([0, 1 / 0.9], rel=1e-4)
     assert (factors == 0).float().mean() == pytest.approx(0.1, abs=0.003)
     assert abs(torch.corrcoef(factors.flatten()[:200_000].view(-1, 4).T).triu(1)).max() < 0.02
 
 
-def test_target_return_is_the_datasets_best_and_can_change_after_training(cli):
+def test_target_return_starts_as_the_datasets_best(cli):
     cli("train", *tiny("dt"), "steps=2", "--out", RUN).ok()
-    best, observation = Run.open(RUN).record.dataset.returns.max, np.ones(11)
-    usual, same, other = (
-        offline_rl.load_policy(RUN, settings=one)(observation)
-        for one in ({}, {"target_return": best}, {"target_return": 1})
-    )
-    assert np.array_equal(usual, same) and not np.array_equal(usual, other)
-    scores = [cli("eval", RUN, *words, "--json").json() for words in ([], ["--set", "target_return=1"])]
-    assert scores[0]["returns"] != scores[1]["returns"] and scores[1]["changed_settings"] == {"target_return": "1"}
-    cli("eval", RUN, "--set", "discount=0.5").refused("discount cannot change after training", "Only target_return")
+
+    def action(**settings):
+        return offline_rl.load_policy(RUN, settings=settings)(np.ones(11)).tolist()
+
+    assert action() == action(target_return=Run.open(RUN).record.dataset.returns.max)
+    assert action() != action(target_return=1)
+
+
+def test_loaded_policy_asks_for_rewards_that_it_is_not_given(cli, capfd):
+    cli("train", *tiny("dt"), "steps=1", "--out", RUN).ok()
+    policy = offline_rl.load_policy(RUN)
+    policy(np.ones(11))
+    assert capfd.readouterr().err == ""
+    policy(np.ones(11))
+    assert "Pass each step's reward" in capfd.readouterr().err
+
+
+def test_only_the_target_return_can_change_after_training(cli):
+    cli("train", *tiny("dt"), "steps=2", "--out", RUN).ok()
+    changed = cli("eval", RUN, "--set", "target_return=1", "--json").json()
+    assert changed["returns"] != cli("eval", RUN, "--json").json()["returns"]
+    assert changed["changed_settings"] == {"target_return": "1"}
+    cli("eval", RUN, "--set", "dropout=0.5").refused("dropout cannot change after training", "Only target_return")
     cli("eval", RUN, "--set", "target_return=high").refused("target_return=high")
     cli("eval", RUN, "--set", "target_return=1", "--offline").refused("--set")

@@ -3,14 +3,17 @@ import math
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
+from torch.distributions import Categorical
 from torchrl.modules import IndependentNormal, ProbabilisticActor, ValueOperator
-from torchrl.objectives import IQLLoss
+from torchrl.objectives import DiscreteIQLLoss, IQLLoss
 
 from tests.support import oracle
-from tests.support.oracle import assert_same
+from tests.support.oracle import Plain, assert_same
+
+THEIR_NAMES = {"td_loss": "loss_qvalue", "value_loss": "loss_value", "actor_loss": "loss_actor"}
 
 
-class PlainActor(oracle.Plain):
+class PlainActor(Plain):
     def __init__(self, actor):
         super().__init__(actor.body)
         self.log_std = torch.nn.Parameter(actor.log_std.detach().clone())
@@ -21,7 +24,7 @@ class PlainActor(oracle.Plain):
 
 
 @pytest.mark.parametrize("inverse_temperature", [3, 60], ids=["ordinary weights", "capped weights"])
-def test_losses_and_gradients_equal_torchrls(inverse_temperature):
+def test_iql_equals_torchrls(inverse_temperature):
     algorithm = oracle.build("iql", expectile=0.75, inverse_temperature=inverse_temperature)
     oracle.tensors_of(algorithm.state_value.body)[-1].data -= 0.06
     batch, tensordict = oracle.batches()
@@ -29,27 +32,46 @@ def test_losses_and_gradients_equal_torchrls(inverse_temperature):
     loss = IQLLoss(
         ProbabilisticActor(head, ["loc", "scale"], distribution_class=IndependentNormal),
         oracle.critic_modules(algorithm),
-        ValueOperator(oracle.Plain(algorithm.state_value.body), ["observation"]),
+        ValueOperator(Plain(algorithm.state_value.body), ["observation"]),
         loss_function="l2",
         expectile=0.75,
         temperature=inverse_temperature,
     )
     oracle.copy_targets(algorithm, oracle.prepared(loss))
-    names = {"td_loss": "loss_qvalue", "value_loss": "loss_value", "actor_loss": "loss_actor"}
 
-    theirs = loss(tensordict)
-    sum(theirs[name] for name in names.values()).backward()
     ours = oracle.backward(algorithm, batch, [])
 
-    advantage = algorithm.target_critics(batch["observation"], batch["action"]).amin(0) - algorithm.state_value.outputs(
-        batch["observation"]
-    ).view(-1)
+    target_q = algorithm.target_critics(batch["observation"], batch["action"]).amin(0)
+    advantage = target_q - algorithm.state_value(batch["observation"]).view(-1)
     assert advantage.min() < 0 < math.log(100) / 60 < advantage.max()
-    assert_same({name: ours[name] for name in names}, {name: theirs[key].detach() for name, key in names.items()})
+    oracle.assert_same_losses(ours, loss(tensordict), **THEIR_NAMES)
     oracle.assert_same_gradients(algorithm.critics.body, loss.qvalue_network_params)
     oracle.assert_same_gradients(algorithm.state_value.body, loss.value_network_params)
     oracle.assert_same_gradients(algorithm.actor.body, loss.actor_network_params)
     assert_same(algorithm.actor.log_std.grad, loss.actor_network_params["module", "0", "module", "log_std"].grad)
+
+
+def test_discrete_iql_equals_torchrls():
+    algorithm = oracle.build("iql", True, expectile=0.75)
+    batch, tensordict = oracle.batches(discrete=True)
+    head = TensorDictModule(Plain(algorithm.actor.body), ["observation"], ["logits"])
+    loss = DiscreteIQLLoss(
+        ProbabilisticActor(head, ["logits"], distribution_class=Categorical),
+        [TensorDictModule(Plain(algorithm.critics.body, k), ["observation"], ["state_action_value"]) for k in range(2)],
+        ValueOperator(Plain(algorithm.state_value.body), ["observation"]),
+        action_space="categorical",
+        loss_function="l2",
+        expectile=0.75,
+        temperature=3,
+    )
+    oracle.copy_targets(algorithm, oracle.prepared(loss))
+
+    ours = oracle.backward(algorithm, batch, [])
+
+    oracle.assert_same_losses(ours, loss(tensordict), **THEIR_NAMES)
+    oracle.assert_same_gradients(algorithm.critics.body, loss.qvalue_network_params)
+    oracle.assert_same_gradients(algorithm.state_value.body, loss.value_network_params)
+    oracle.assert_same_gradients(algorithm.actor.body, loss.actor_network_params)
 
 
 def test_each_loss_reaches_only_its_own_weights():

@@ -74,14 +74,19 @@ def test_values_of_an_endless_task_are_unscaled_and_unshifted():
     actions = np.linspace(-0.5, 0.5, 20)
     np.testing.assert_allclose(model.q(observations[:-1], actions), 60, rtol=0.03)
     np.testing.assert_allclose(model.v(observations[:-1]), 60, rtol=0.03)
-    np.testing.assert_allclose(model.q(observations[:-1], actions, training_units=True), -2, rtol=0.1)
+    np.testing.assert_allclose(model.q(observations[:-1], actions, steps_left=0), -20, rtol=0.1)
 
 
-def test_shift_that_cannot_be_undone_is_refused():
-    write_minari([episode(3), episode(5)])
-    model = offline_rl.load_algorithm(offline_rl.train("iql", ID, steps=1, reward_shift=-1, **FAST))
-    with pytest.raises(OfflineRLError, match="training_units=True"):
-        model.v([0, 0])
+def test_shift_is_undone_before_a_termination_only_with_the_steps_left():
+    """Each of three steps pays 1."""
+    write_minari([episode(3)] * 3)
+    model = offline_rl.load_algorithm(
+        offline_rl.train("iql", ID, discount=0.5, reward_scale=1, reward_shift=-2, **LEARNING)
+    )
+    observations = [[0, 0], [0, 1], [0, 2]]
+    np.testing.assert_allclose(model.v(observations, steps_left=[3, 2, 1]), [1.75, 1.5, 1], atol=0.05)
+    with pytest.raises(OfflineRLError, match="Pass steps_left"):
+        model.v(observations)
 
 
 def test_q_is_the_lowest_critic_at_the_rescaled_action():

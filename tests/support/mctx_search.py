@@ -1,6 +1,6 @@
 """mctx's search on a table of transitions. It runs as a program, since a process that has loaded JAX must not fork.
 
-It reads `table.npz` and writes `found.npz`, with a result for each way of rescaling Q.
+It reads `table.npz` and writes `searched.npz`, with a result for each way of rescaling Q.
 """
 
 import jax
@@ -18,14 +18,16 @@ def reached(state):
 
 
 def step(_parameters, _key, slot, before):
-    after, reward = table["following"][before, slot], table["rewards"][before, slot]
+    after = table["following"][before, slot]
+    reward = table["rewards"][before, slot]
     return mctx.RecurrentFnOutput(reward=reward, discount=jnp.full(count, table["discount"]), **reached(after)), after
 
 
 @jax.jit
 def search(by_siblings):
     def rescaled(tree, node):
-        q, tried = tree.children_rewards + tree.children_discounts * tree.children_values, tree.children_visits > 0
+        q = tree.children_rewards + tree.children_discounts * tree.children_values
+        tried = tree.children_visits > 0
         usual = jnp.where(tried[node].any(), jnp.mean(q[node], where=tried[node]), tree.node_values[node])
         among = jnp.where(by_siblings, jnp.arange(len(q)) == node, tree.node_visits > 0)
         known = jnp.concatenate([jnp.where(tried, q, jnp.nan), tree.node_values[:, None]], axis=1)
@@ -38,5 +40,6 @@ def search(by_siblings):
 
 
 simulations = int(table["simulations"])
-found = [search(by_siblings) for by_siblings in (False, True)]
-np.savez("found.npz", visits=[one.visit_counts for one in found], values=[one.value for one in found])
+summaries = [search(by_siblings) for by_siblings in (False, True)]
+visits = [summary.visit_counts for summary in summaries]
+np.savez("searched.npz", visits=visits, values=[summary.value for summary in summaries])

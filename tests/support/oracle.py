@@ -17,9 +17,12 @@ from offline_rl.algorithms import CriticAlgorithm
 from offline_rl.nets import Spaces
 
 # No two sizes are equal, so that a transposed or broadcast dimension cannot pass.
-ROWS, STATES, ACTIONS, WIDTH, PROPOSALS = 9, 5, 3, 16, 4
+ROWS = 9
+STATES = 5
+ACTIONS = 3
+WIDTH = 16
+PROPOSALS = 4
 DISCOUNT = 0.9
-
 
 # Each algorithm, with whether its actions are discrete.
 FORMS = [
@@ -51,11 +54,21 @@ def drawn_noise(algorithm, batch, seed=0):
         return algorithm.draw_noise(batch, random(seed))
 
 
+def next_normal_draws(count):
+    """The action noise that TorchRL will draw next. [count, ROWS, ACTIONS]."""
+    torch.manual_seed(3)
+    draws = torch.stack([torch.randn(ROWS, ACTIONS, dtype=torch.float64) for _ in range(count)])
+    torch.manual_seed(3)
+    return draws
+
+
 def backward(algorithm, batch, noise):
     """Leaves the gradients of all the losses, and returns the metrics."""
-    found, metrics = algorithm.losses(batch, noise), {}
-    for part in [found] if isinstance(found, tuple) else found:
-        if (total := add_part(metrics, part)) is not None:
+    parts = algorithm.losses(batch, noise)
+    metrics = {}
+    for part in [parts] if isinstance(parts, tuple) else parts:
+        total = add_part(metrics, part)
+        if total is not None:
             total.backward()
     return metrics
 
@@ -80,8 +93,11 @@ def rows_of(batch):
 def build(name, discrete=False, spaces=None, **overrides):
     """An algorithm whose weights are far from their start, and whose targets differ from its critics."""
     values = {"hidden_width": WIDTH, "discount": DISCOUNT, "cql.proposals": PROPOSALS, "calql.proposals": PROPOSALS}
-    generator, spaces = torch.Generator().manual_seed(0), spaces or Spaces(STATES, ACTIONS, discrete)
+    if "discount" not in find_algorithm(name).settings_class.model_fields:
+        del values["discount"]
+    spaces = spaces or Spaces(STATES, ACTIONS, discrete)
     algorithm = build_algorithm(find_algorithm(name).algorithm, resolve(name, values | overrides), spaces).double()
+    generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for weight in algorithm.parameters():
             if weight.dim():
@@ -96,12 +112,18 @@ def batches(rows=ROWS, discrete=False, states=STATES):
     def normal(*shape):
         return torch.randn(rows, *shape, generator=generator, dtype=torch.float64)
 
-    terminated, truncated = torch.arange(rows) % 3 == 0, torch.arange(rows) % 3 == 1
-    observation, action, reward, following = normal(states), 0.9 * normal(ACTIONS).tanh(), normal(1), normal(states)
-    action, done = action.argmax(dim=1) if discrete else action, (terminated | truncated)[:, None]
-    shared = {"observation": observation, "action": action, "next.observation": following, "next.reward": reward}
-    shared["next.terminated"] = terminated[:, None]
-    ours = shared | {"next.discount": DISCOUNT * (~terminated).double()[:, None], "next.has_action": ~done}
+    terminated = torch.arange(rows)[:, None] % 3 == 0
+    done = torch.arange(rows)[:, None] % 3 < 2
+    shared = {
+        "observation": normal(states),
+        "action": 0.9 * normal(ACTIONS).tanh(),
+        "next.reward": normal(1),
+        "next.observation": normal(states),
+        "next.terminated": terminated,
+    }
+    if discrete:
+        shared["action"] = shared["action"].argmax(dim=1)
+    ours = shared | {"next.discount": DISCOUNT * (~terminated).double(), "next.has_action": ~done}
     ours |= {"next.action": normal(ACTIONS).tanh(), "return_to_go": 0.3 * normal(1)}
     return as_tensordict(ours), as_tensordict(shared | {"next.done": done})
 
@@ -117,11 +139,11 @@ def norms_of(mlp):
 
 def as_linear_layers(tensors, member):
     """One member's weights, or their gradients, laid out as `nn.Linear` has them."""
-    last = len(tensors) - 2
-    return [
-        tensor[member].flatten() if index % 2 else tensor[member] if index == last else tensor[member].T
-        for index, tensor in enumerate(tensors)
-    ]
+    layers = []
+    for weight, bias in zip(tensors[::2], tensors[1::2], strict=True):
+        layers += [weight[member].T, bias[member].flatten()]
+    layers[-2] = layers[-2].T  # The last layer is stored transposed.
+    return layers
 
 
 class Plain(nn.Module):
@@ -132,8 +154,8 @@ class Plain(nn.Module):
         tensors = as_linear_layers(tensors_of(mlp), member)
         self.layers = nn.ModuleList()
         for weight, bias in zip(tensors[::2], tensors[1::2], strict=True):
-            self.layers.append(layer := nn.Linear(weight.shape[1], weight.shape[0], dtype=weight.dtype))
-            layer.load_state_dict({"weight": weight, "bias": bias})
+            self.layers.append(nn.Linear(weight.shape[1], weight.shape[0], dtype=weight.dtype))
+            self.layers[-1].load_state_dict({"weight": weight, "bias": bias})
         self.norms = nn.ModuleList(nn.LayerNorm(WIDTH, dtype=torch.float64) for _ in norms_of(mlp))
         for norm, (gain, offset) in zip(self.norms, norms_of(mlp), strict=True):
             norm.load_state_dict({"weight": gain[member, 0], "bias": offset[member, 0]})
@@ -171,8 +193,8 @@ def critic_modules(algorithm):
 
 def layers_of(parameters):
     """A TorchRL loss's parameters for one `Plain` network, in our order."""
-    found = {key[-2:]: value for key, value in parameters.items(True, True) if "layers" in key}
-    return [found[str(layer), kind] for layer in range(len(found) // 2) for kind in ("weight", "bias")]
+    by_name = {key[-2:]: value for key, value in parameters.items(True, True) if "layers" in key}
+    return [by_name[str(layer), kind] for layer in range(len(by_name) // 2) for kind in ("weight", "bias")]
 
 
 def stacked(tensors):
@@ -192,6 +214,20 @@ def copy_targets(algorithm, loss):
 
 def assert_same(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=1e-10)
+
+
+def assert_same_losses(ours, theirs, **names):
+    """`names` has TorchRL's name for each of our losses. This also leaves the gradients of those in its networks."""
+    sum(theirs[key] for key in names.values()).backward()
+    assert_same({name: ours[name] for name in names}, {name: theirs[key].detach() for name, key in names.items()})
+
+
+def assert_gradients_of(loss, mlp, plain_members):
+    """The gradients left in `mlp` are those that the loss has in its `Plain` copies."""
+    for member, plain in enumerate(plain_members):
+        ours = as_linear_layers([tensor.grad for tensor in tensors_of(mlp)], member)
+        ours += [tensor.grad[member, 0] for pair in norms_of(mlp) for tensor in pair]
+        assert_same(ours, list(torch.autograd.grad(loss, list(plain.parameters()), retain_graph=True)))
 
 
 def assert_same_gradients(mlp, parameters):

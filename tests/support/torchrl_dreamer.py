@@ -10,24 +10,29 @@ from torchrl.modules import DreamerV3MLP, RSSMPosteriorV3, RSSMPriorV3, RSSMRoll
 from torchrl.modules.functional import symexp, symlog
 from torchrl.modules.models.model_based import _default_bins, two_hot_decode
 
-STATE, NEXT = ["state", "belief"], [("next", "state"), ("next", "belief")]
+STATE = ["state", "belief"]
+NEXT = [("next", "state"), ("next", "belief")]
 
 
 class Then(nn.Module):
     def __init__(self, network, after=lambda outputs: outputs, before=lambda inputs: inputs):
         super().__init__()
-        self.network, self.after, self.before = network, after, before
+        self.network = network
+        self.after = after
+        self.before = before
 
     def forward(self, *inputs):
         return self.after(self.network(*map(self.before, inputs)))
 
 
 class Policy(TensorDictModuleBase):
-    in_keys, out_keys = STATE, ("action",)
+    in_keys = STATE
+    out_keys = ("action",)
 
     def __init__(self, network, discrete):
         super().__init__()
-        self.network, self.discrete = network, discrete
+        self.network = network
+        self.discrete = discrete
 
     def get_dist(self, data):
         outputs = self.network(data["state"], data["belief"])
@@ -39,17 +44,20 @@ class Policy(TensorDictModuleBase):
 
     @torch.no_grad()
     def forward(self, data):
-        found = self.get_dist(data)
+        dist = self.get_dist(data)
         if not self.discrete:
-            return data.set("action", found.mean + found.stddev * torch.randn(found.mean.shape))
-        choice = (torch.rand(*data.shape, 1) > found.probs.cumsum(dim=-1)[..., :-1]).sum(dim=-1)
-        return data.set("action", nn.functional.one_hot(choice, found.probs.shape[-1]).float())
+            return data.set("action", dist.mean + dist.stddev * torch.randn(dist.mean.shape))
+        choice = (torch.rand(*data.shape, 1) > dist.probs.cumsum(dim=-1)[..., :-1]).sum(dim=-1)
+        return data.set("action", nn.functional.one_hot(choice, dist.probs.shape[-1]).float())
 
 
 def build(settings, observations, actions, discrete):
     """The loss, and its networks by name. `settings` are ours."""
-    width, layers, recurrent = settings.hidden_width, settings.hidden_layers, settings.recurrent_size
-    latent, bins = settings.latent_variables * settings.latent_classes, _default_bins(settings.bins)
+    width = settings.hidden_width
+    layers = settings.hidden_layers
+    recurrent = settings.recurrent_size
+    latent = settings.latent_variables * settings.latent_classes
+    bins = _default_bins(settings.bins)
     shared = {"hidden_dim": width, "rnn_hidden_dim": recurrent, "unimix": 0.01}
     shared |= {"num_categoricals": settings.latent_variables, "num_classes": settings.latent_classes}
     outputs = {"decoder": observations, "critic": settings.bins, "policy": actions * (1 if discrete else 2)}
@@ -98,7 +106,8 @@ def build(settings, observations, actions, discrete):
     environment = DreamerEnv(imagined, (latent,), (recurrent,))
     environment.observation_spec = Composite(state=Unbounded(latent), belief=Unbounded(recurrent))
     environment.state_spec = environment.observation_spec.clone()
-    environment.action_spec, environment.reward_spec = Unbounded(actions), Unbounded(1)
+    environment.action_spec = Unbounded(actions)
+    environment.reward_spec = Unbounded(1)
     value = TensorDictSequential(
         TensorDictModule(nets["critic"], STATE, ["state_value_logits"]),
         TensorDictModule(mean, ["state_value_logits"], ["state_value"]),

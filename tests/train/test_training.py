@@ -173,7 +173,13 @@ def test_discrete_policy_learns_the_rewarded_choice_in_the_spaces_own_numbers(cl
     logs = zip(observations, actions, 5.0 * (actions == right), strict=True)
     episodes = [episode(50, observations=o, actions=a, rewards=r) for o, a, r in logs]
     write_minari(episodes, action_space=spaces.Discrete(3, start=5))
-    options = ["hidden_width=16", "actor_learning_rate=1e-2", "discount=0", "cql.conservative_weight=0.1"]
+    options = [
+        "hidden_width=16",
+        "actor_learning_rate=1e-2",
+        "cql.discount=0",
+        "iql.discount=0",
+        "cql.conservative_weight=0.1",
+    ]
     options += ["cql.critic_learning_rate=1e-2", "iql.critic_learning_rate=1e-2", "iql.target_update_rate=0.1"]
 
     cli("train", name, "--dataset", ID, "steps=200", "iql.reward_scale=1", *options, "--out", RUN).ok()

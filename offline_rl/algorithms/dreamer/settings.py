@@ -1,8 +1,7 @@
 """Dreamer's settings, and what the authors' code and sheeprl call them."""
 
 import math
-from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -23,10 +22,13 @@ class DreamerSettings(DatasetOrEnvSettings):
         "activation": "silu",
         "updates_per_env_step": 1 / 32,
         "warmup_env_steps": 1024,
+        "replay_size": 5_000_000,
         "epsilon": 0,
+        "atari_clip_rewards": False,
     }
     FINETUNING: ClassVar = {"disagreement_weight": 0}
     SIZES: ClassVar = ("latent_variables", "latent_classes")
+    ACTING: ClassVar = ("sample_actions",)
 
     sequence_length: Annotated[int, Field(ge=2, le=4096), Whole] = 64
     """Steps in each of a batch's `batch_size` sequences."""
@@ -64,6 +66,8 @@ class DreamerSettings(DatasetOrEnvSettings):
     """Heads that predict the next stochastic state; `auto` is 7 with a dataset, and else 1."""
     disagreement_weight: NonNegative = 1
     """With several priors: reward lost for each unit of their mean distance from their mean prediction."""
+    sample_actions: bool = True
+    """Draw actions from the policy in evaluation too, as the authors do; false takes its likeliest action."""
 
     @model_validator(mode="after")
     def _with_starts_that_exist(self) -> Self:
@@ -77,39 +81,49 @@ class DreamerSettings(DatasetOrEnvSettings):
 
     @property
     def prior_count(self) -> int:
-        return (7 if self.dataset else 1) if self.priors == "auto" else self.priors
+        if self.priors != "auto":
+            return self.priors
+        return 7 if self.dataset else 1
 
     def unused(self, discrete: bool, online: bool) -> set[str]:
         return super().unused(discrete, online) | ({"disagreement_weight"} if self.prior_count == 1 else set())
 
     def translated(self, key: str, value: Any) -> str | None:
-        matches = [one for one in TRANSLATIONS if f".{one.theirs}".endswith(f".{_SHEEPRL_2023.get(key, key)}")]
-        try:
-            ours = [f"{one.ours}={as_text(float(f'{one.convert(float(value), self):.12g}'))}" for one in matches]
-        except (TypeError, ValueError, ArithmeticError):
-            ours = [one.ours for one in matches]
-        words = [
-            f"For {one.owner} {one.theirs}={value}, write {text}." for one, text in zip(matches, ours, strict=True)
-        ]
-        return " ".join(words).replace("imagination_starts=0.", "imagination_starts=auto.") or None
+        sentences = []
+        for owner, names in TRANSLATIONS.items():
+            for theirs, ours in names.items():
+                if not f".{theirs}".endswith(f".{_SHEEPRL_2023.get(key, key)}"):
+                    continue
+                try:
+                    advice = f"{ours}={as_text(self._converted(theirs, float(value)))}"
+                except (TypeError, ValueError, ArithmeticError):
+                    advice = ours
+                sentences.append(f"For {owner} {theirs}={value}, write {advice}.")
+        return " ".join(sentences) or None
+
+    def _converted(self, theirs: str, value: float) -> float | str:
+        match theirs:
+            case "run.train_ratio":
+                value /= self.batch_size * self.sequence_length
+            case "samples_per_insert":
+                value /= self.batch_size
+            case "agent.horizon":
+                value = 1 - 1 / value
+            case "run.steps" | "algo.total_steps":
+                value = max(math.floor((value - self.warmup_env_steps) * self.updates_per_env_step), 1)
+            case "agent.imag_last" if value == 0:
+                return "auto"
+        return float(f"{value:.12g}")
 
 
-class Translation(NamedTuple):
-    owner: str
-    theirs: str
-    ours: str
-    convert: Callable[[float, DreamerSettings], float] = lambda value, _: value
-
-
-def _updates(agent_steps: float, settings: DreamerSettings) -> float:
-    return max(math.floor((agent_steps - settings.warmup_env_steps) * settings.updates_per_env_step), 1)
-
-
-# Our key, the authors' and sheeprl's, where the value stays the same.
-_RENAMED = [
+# Our key, the authors' and sheeprl's.
+_KEYS = [
+    ("updates_per_env_step", "run.train_ratio", "algo.replay_ratio"),
+    ("updates_per_env_step", "samples_per_insert", None),
+    ("steps", "run.steps", "algo.total_steps"),
+    ("discount", "agent.horizon", "algo.gamma"),
     ("batch_size", None, "algo.per_rank_batch_size"),
     ("sequence_length", "batch_length", "algo.per_rank_sequence_length"),
-    ("updates_per_env_step", None, "algo.replay_ratio"),
     ("warmup_env_steps", None, "algo.learning_starts"),
     ("replay_size", "replay.size", "buffer.size"),
     ("environments", "run.envs", "env.num_envs"),
@@ -127,25 +141,14 @@ _RENAMED = [
     ("imagination_starts", "agent.imag_last", None),
     ("return_lambda", "agent.imag_loss.lam", "algo.lmbda"),
     ("entropy_weight", "agent.imag_loss.actent", "algo.actor.ent_coef"),
-    ("discount", None, "algo.gamma"),
 ]
+TRANSLATIONS = {
+    "the authors'": {theirs: ours for ours, theirs, _ in _KEYS if theirs},
+    "sheeprl's": {theirs: ours for ours, _, theirs in _KEYS if theirs},
+}
 # Where sheeprl's version of the 2023 algorithm has another key.
 _SHEEPRL_2023 = {
     "algo.world_model.transition_model.hidden_size": "hidden_size",
     "algo.world_model.encoder.cnn_channels_multiplier": "cnn_channels_multiplier",
     "algo.world_model.optimizer.lr": "optimizer.lr",
 }
-AUTHORS, SHEEPRL = "the authors'", "sheeprl's"
-TRANSLATIONS = [
-    Translation(AUTHORS, "run.train_ratio", "updates_per_env_step", lambda v, s: v / s.batch_size / s.sequence_length),
-    Translation(AUTHORS, "samples_per_insert", "updates_per_env_step", lambda value, s: value / s.batch_size),
-    Translation(AUTHORS, "agent.horizon", "discount", lambda value, _: 1 - 1 / value),
-    Translation(AUTHORS, "run.steps", "steps", _updates),
-    Translation(SHEEPRL, "algo.total_steps", "steps", _updates),
-    *(
-        Translation(owner, theirs, ours)
-        for ours, *names in _RENAMED
-        for owner, theirs in zip((AUTHORS, SHEEPRL), names, strict=True)
-        if ours and theirs
-    ),
-]

@@ -1,16 +1,114 @@
-"""EfficientZero's model: a state that actions advance, and heads for the policy, the value and the rewards."""
+"""EfficientZero's model: a state that actions advance, and heads for the policy, the value and the rewards.
+
+The state is a vector, or for an image a grid of channels.
+"""
 
 import torch
 from torch import Tensor, nn
 
-from offline_rl.algorithms.efficientzero.bodies import GridBody, VectorBody, dense
 from offline_rl.algorithms.efficientzero.settings import EfficientZeroSettings
-from offline_rl.algorithms.two_hot import TwoHot, widened
 from offline_rl.nets import Actor, Spaces
-from offline_rl.nets.gaussians import squashed_log_density
+from offline_rl.nets.distributions import TwoHot, at_least_float32, squashed_log_density
+from offline_rl.nets.mlp import ACTIVATIONS
+from offline_rl.nets.network import ImageEncoder
 
+LARGEST_GRID_SIDE = 10
+HEAD_CHANNELS = 16
 SLOPE = 0.001
-MEAN_LIMIT, LEAST_STD, MOST_STD = 3, 0.1, 2
+MEAN_LIMIT = 3
+LEAST_STD = 0.1
+MOST_STD = 2
+
+
+class Activation(nn.Module):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.function = ACTIVATIONS[name]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.function(inputs)
+
+
+def dense(inputs: int, width: int, outputs: int, settings: EfficientZeroSettings) -> nn.Sequential:
+    """One hidden layer."""
+    norm = nn.BatchNorm1d if settings.latent_channels else nn.LayerNorm
+    activation = Activation(settings.activation)
+    return nn.Sequential(nn.Linear(inputs, width), norm(width), activation, nn.Linear(width, outputs))
+
+
+class VectorBody(nn.Module):
+    def __init__(self, settings: EfficientZeroSettings, spaces: Spaces) -> None:
+        super().__init__()
+        width = settings.hidden_width
+        self.size = width
+        self.summary_size = width
+        images = [ImageEncoder(spaces, projection=width)] if spaces.images else []
+        inputs = spaces.vector_size + width * len(spaces.images)
+        self.encode = nn.Sequential(*images, *dense(inputs, width, width, settings), nn.LayerNorm(width))
+        self.change = dense(width + spaces.action_size, width, width, settings)
+        self.norm = nn.LayerNorm(width)
+
+    def advance(self, state: Tensor, action: Tensor) -> Tensor:
+        return self.norm(state + self.change(torch.cat([state, action], dim=-1)))
+
+    def summary(self) -> list[nn.Module]:
+        """New layers that bring a state to `summary_size` numbers, for a head."""
+        return []
+
+
+def _convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs))
+
+
+class _Residual(nn.Module):
+    """A block that widens the grid's channels also halves its sides."""
+
+    def __init__(self, inputs: int, outputs: int, activation: str) -> None:
+        super().__init__()
+        stride = 1 if inputs == outputs else 2
+        self.activation = Activation(activation)
+        self.first = _convolution(inputs, outputs, stride=stride)
+        self.second = _convolution(outputs, outputs)
+        self.shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+
+    def forward(self, grid: Tensor) -> Tensor:
+        return self.activation(self.second(self.activation(self.first(grid))) + self.shortcut(grid))
+
+
+class GridBody(nn.Module):
+    """An image is halved until its sides are short: four times from 96, to 6."""
+
+    def __init__(self, settings: EfficientZeroSettings, spaces: Spaces) -> None:
+        super().__init__()
+        self.image = spaces.images[0]
+        self.channels = channels = settings.latent_channels
+        self.name = name = settings.activation
+        *sides, inputs = self.image
+        halvings = 0
+        while max(sides) > LARGEST_GRID_SIDE:
+            sides = [(side + 1) // 2 for side in sides]
+            halvings += 1
+        first = (channels + 1) // 2 if halvings > 1 and channels > 1 else channels
+        stride = 2 if halvings else 1
+        layers = [_convolution(inputs, first, stride=stride), Activation(name), _Residual(first, first, name)]
+        for number in range(1, halvings):
+            halving = _Residual(first, channels, name) if number == 1 and first < channels else nn.AvgPool2d(3, 2, 1)
+            layers += [halving, _Residual(channels, channels, name)]
+        self.encoder = nn.Sequential(*layers)
+        self.change = _convolution(channels + spaces.action_size, channels)
+        self.settle = nn.Sequential(Activation(name), _Residual(channels, channels, name))
+        self.size = channels * sides[0] * sides[1]
+        self.summary_size = HEAD_CHANNELS * sides[0] * sides[1]
+
+    def encode(self, observation: Tensor) -> Tensor:
+        return self.encoder(observation.unflatten(-1, self.image).permute(0, 3, 1, 2))
+
+    def advance(self, state: Tensor, action: Tensor) -> Tensor:
+        planes = action[..., None, None].expand(-1, -1, *state.shape[2:])
+        return self.settle(state + self.change(torch.cat([state, planes], dim=1)))
+
+    def summary(self) -> list[nn.Module]:
+        return [_convolution(self.channels, HEAD_CHANNELS, kernel=1), Activation(self.name), nn.Flatten()]
 
 
 def squashed(values: Tensor) -> Tensor:
@@ -29,9 +127,10 @@ class Model(Actor):
 
     def __init__(self, settings: EfficientZeroSettings, spaces: Spaces) -> None:
         super().__init__()
-        self.spaces, self.prefix_size = spaces, settings.prefix_size
+        self.spaces = spaces
+        self.prefix_size = settings.prefix_size
         self.prefix_steps = settings.prefix_steps if settings.prefix_size else 1
-        self.body: GridBody | VectorBody = (GridBody if settings.latent_channels else VectorBody)(settings, spaces)
+        self.body = GridBody(settings, spaces) if settings.latent_channels else VectorBody(settings, spaces)
         self.policy_size = spaces.action_size * (1 if spaces.discrete else 2)
 
         def head(inputs: int, outputs: int) -> nn.Sequential:
@@ -50,12 +149,12 @@ class Model(Actor):
 
     def advance(self, state: Tensor, action: Tensor) -> Tensor:
         if self.spaces.discrete:
-            action = action[:, None] == torch.arange(self.spaces.action_size, device=action.device)
+            action = self.spaces.one_hot(action)
         return self.body.advance(state, action.to(state.dtype))
 
     def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """The policy's parameters, and the value's logits."""
-        outputs = widened(self.head(state))
+        outputs = at_least_float32(self.head(state))
         return outputs[:, : self.policy_size], outputs[:, self.policy_size :]
 
     def prefix(self, state: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,7 +166,12 @@ class Model(Actor):
         return self.reward_head(summary), memory
 
     def number(self, logits: Tensor) -> Tensor:
+        """The reward or the value that these logits stand for."""
         return unsquashed(self.two_hot.mean(logits))
+
+    def value(self, observation: Tensor) -> Tensor:
+        _, logits = self.predict(self.body.encode(observation))
+        return self.number(logits)
 
     def gaussian(self, policy: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation before the tanh."""

@@ -12,11 +12,12 @@ Size = Annotated[int, Field(ge=0, le=2**14), Whole]
 
 
 class EfficientZeroSettings(DatasetOrEnvSettings):
-    """The defaults are LightZero's for control from states (opendilab/LightZero, 2026), but for reanalysis."""
+    """The defaults are those of LightZero's policy and its MLP (opendilab/LightZero, 2026), but for reanalysis."""
 
     DEFAULTS: ClassVar = {
         "steps": 100_000,
         "discount": 0.997,
+        "activation": "gelu",
         "max_gradient_norm": 10,
         "updates_per_env_step": 0.25,
         "environments": 8,
@@ -34,7 +35,7 @@ class EfficientZeroSettings(DatasetOrEnvSettings):
     """Q is rescaled within the whole `tree`, or among a node and its children (`siblings`), which is sharper."""
     root_noise: Fraction = 0.25
     """Share of Dirichlet noise in the root's prior, when exploring and for targets."""
-    visit_temperature: Annotated[float, Field(ge=0.01, le=100)] = 1
+    visit_temperature: Annotated[float, Field(ge=0.01, le=100)] = 0.25
     """Online: actions are drawn by their visits, to the power of 1 over this."""
     reanalyse_fraction: Annotated[Fraction | Auto, AnyCase] = "auto"
     """Share of each batch that is searched again for fresh targets; `auto` is 1 with a dataset, and else 0.25."""
@@ -46,7 +47,7 @@ class EfficientZeroSettings(DatasetOrEnvSettings):
     """`td` follows the logged steps, and `search` is the root's value; `auto` is `search` with a dataset."""
     target_update_every: PositiveCount = 100
     """Updates between copies of the model that targets come from."""
-    prefix_size: Size = 256
+    prefix_size: Size = 512
     """Units of the LSTM that predicts the running sum of rewards; 0 predicts each reward by itself."""
     prefix_steps: Steps = 5
     """Steps after which that sum starts again."""
@@ -56,7 +57,7 @@ class EfficientZeroSettings(DatasetOrEnvSettings):
     """Above 0, the state is a grid with this many channels, in residual convolutions with batch norm. For one image."""
     bins: Annotated[int, Field(ge=3, le=4095), Whole, AfterValidator(odd)] = 601
     """Bins of the distributions of rewards and values."""
-    value_limit: Positive = 54_000
+    value_limit: Positive = 58_705
     """Size of the outermost bins. `train/clipped_values` is the share of targets beyond it."""
     value_weight: NonNegative = 0.25
     """Weight of the value's loss."""
@@ -75,13 +76,17 @@ class EfficientZeroSettings(DatasetOrEnvSettings):
     learning_rate: Positive = 1e-4
     """Step size for all weights."""
     rate_schedule: Annotated[Literal["constant", "stepped", "cosine"], AnyCase] = "constant"
-    """`constant`; `stepped`, a tenth from half of `steps` and a hundredth from three quarters; or `cosine`."""
+    """`constant`, `cosine`, or `stepped`, which falls to a tenth twice."""
+    rate_drop_updates: Annotated[PositiveCount | Auto, AnyCase] = "auto"
+    """Updates before each fall of a `stepped` rate; `auto` puts them at half and three quarters of `steps`."""
     weight_decay: NonNegative = 1e-4
     """The optimiser's weight decay."""
 
     @property
     def reanalysed(self) -> float:
-        return (1 if self.dataset else 0.25) if self.reanalyse_fraction == "auto" else self.reanalyse_fraction
+        if self.reanalyse_fraction != "auto":
+            return self.reanalyse_fraction
+        return 1 if self.dataset else 0.25
 
     @property
     def values_from_search(self) -> bool:
@@ -92,8 +97,9 @@ class EfficientZeroSettings(DatasetOrEnvSettings):
         return self.rate_schedule != "constant"
 
     def unused(self, discrete: bool, online: bool) -> set[str]:
-        found = super().unused(discrete, online)
-        found |= set() if online else {"visit_temperature", "priority_exponent", "importance_exponent"}
-        found |= set() if self.dataset else {"cloning_weight"}
-        found |= set() if self.prefix_size else {"prefix_steps"}
-        return found | ({"n_step"} if self.values_from_search else set())
+        acts = dict.fromkeys(["visit_temperature", "priority_exponent", "importance_exponent"], online)
+        acts["cloning_weight"] = bool(self.dataset)
+        acts["prefix_steps"] = bool(self.prefix_size)
+        acts["n_step"] = not self.values_from_search
+        acts["rate_drop_updates"] = self.rate_schedule == "stepped"
+        return super().unused(discrete, online) | {key for key in acts if not acts[key]}

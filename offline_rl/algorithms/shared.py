@@ -1,4 +1,4 @@
-"""Action chunks: a policy chooses several consecutive actions at once, and then takes them in turn."""
+"""What several algorithms share: groups of settings, and policies that choose a chunk of actions at once."""
 
 import dataclasses
 from typing import Annotated, ClassVar
@@ -10,10 +10,28 @@ from torch import Tensor
 from offline_rl._core.batch import Batch
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Random
-from offline_rl._core.values import Whole
-from offline_rl._settings.schema import Settings
+from offline_rl._core.values import Nullable, Whole
+from offline_rl._settings.schema import OnlineSettings, Settings
 from offline_rl.nets import Actor, Spaces
 from offline_rl.nets.actors import State
+
+
+class UndiscountedSettings(Settings):
+    """For an algorithm that only imitates. It has no setting `discount`, and its logged returns use this constant."""
+
+    discount: ClassVar[float] = 0.99  # type: ignore[misc]
+
+
+class ContinuousSettings(OnlineSettings):
+    """For an algorithm with no discrete form, and so with no settings for random choices."""
+
+    epsilon: ClassVar[float] = 0.05  # type: ignore[misc]
+    epsilon_env_steps: ClassVar[int] = 0  # type: ignore[misc]
+
+
+class ImageSettings(Settings):
+    image_size: Annotated[Annotated[int, Field(ge=1, le=4096), Whole] | None, Nullable] = None
+    """Make images grey, and shrink each side to at most this, before the convolutions; `null` leaves them alone."""
 
 
 class ChunkSettings(Settings):
@@ -26,29 +44,33 @@ class ChunkSettings(Settings):
 def check_chunks(settings: ChunkSettings, spaces: Spaces) -> None:
     if settings.action_chunk > 1 and spaces.action_parts:
         raise OfflineRLError("Only actions that are all numbers can be chunked. Set action_chunk=1.")
-    if settings.action_chunk > 1 and getattr(settings, "n_step", 1) > 1:
-        raise OfflineRLError("With action chunks, a TD target already spans the chunk. Set n_step=1.")
 
 
 def chunk_spaces(spaces: Spaces, steps: int) -> Spaces:
     return dataclasses.replace(spaces, action_size=steps * spaces.action_size)
 
 
-def chunk_error(ours: Tensor, target: Tensor, batch: Batch) -> Tensor:
+def chunk_error(predicted: Tensor, target: Tensor, batch: Batch) -> Tensor:
     """The mean squared error, without the actions that lie past an episode's end."""
-    if (mask := batch.get("chunk_mask", None)) is None:
-        return (ours - target).square().mean()
-    return ((ours - target).square().unflatten(-1, (mask.shape[-1], -1)).mean(dim=-1) * mask).sum() / mask.sum()
+    squares = (predicted - target).square()
+    mask = batch.get("chunk_mask", None)
+    if mask is None:
+        return squares.mean()
+    by_step = squares.unflatten(-1, (mask.shape[-1], -1)).mean(dim=-1)
+    return (by_step * mask).sum() / mask.sum()
 
 
 def chunked(actor: Actor, spaces: Spaces, steps: int) -> Actor:
+    """A policy that takes the actor's chunk of so many actions one at a time."""
     return actor if steps == 1 else _ChunkedActor(actor, spaces.action_size, steps)
 
 
 class _ChunkedActor(Actor):
     def __init__(self, actor: Actor, action_size: int, steps: int) -> None:
         super().__init__()
-        self.actor, self.action_size, self.steps = actor, action_size, steps
+        self.actor = actor
+        self.action_size = action_size
+        self.steps = steps
 
     def forward(self, *inputs: Tensor) -> Tensor:
         """The whole chunk."""
@@ -61,7 +83,9 @@ class _ChunkedActor(Actor):
     def step(
         self, observation: Tensor, reward: Tensor, state: State, random: Random, explore: bool
     ) -> tuple[Tensor, State]:
+        size = self.action_size
         fresh, _ = self.actor.step(observation, reward, {}, random, explore)
-        is_empty, size = state["left"] == 0, self.action_size
+        is_empty = state["left"] == 0
         chunk = torch.where(is_empty, fresh, torch.cat([state["queue"], fresh[:, :size]], dim=1))
-        return chunk[:, :size], {"queue": chunk[:, size:], "left": torch.where(is_empty, self.steps, state["left"]) - 1}
+        left = torch.where(is_empty, self.steps, state["left"]) - 1
+        return chunk[:, :size], {"queue": chunk[:, size:], "left": left}

@@ -15,7 +15,7 @@ def network(outputs=1, layers=2, **options):
 
 @pytest.mark.parametrize(("layers", "outputs", "dropout"), [(1, 1, False), (3, 1, True), (2, 4, False), (2, 4, True)])
 @pytest.mark.parametrize("layer_norm", [False, True])
-def test_first_and_second_derivatives_equal_finite_differences(layers, outputs, dropout, layer_norm):
+def test_derivatives_equal_finite_differences(layers, outputs, dropout, layer_norm):
     mlp, inputs = network(outputs, layers, layer_norm=layer_norm, activation="gelu" if dropout else "relu")
     factors = list(2.0 * torch.randint(2, (layers, 5, 6))) if dropout else []
     arguments = inputs.requires_grad_(), *mlp.parameters()
@@ -25,53 +25,60 @@ def test_first_and_second_derivatives_equal_finite_differences(layers, outputs, 
 
 
 @pytest.mark.parametrize("outputs", [1, 4])
-def test_functional_call_and_vmap_use_the_weights_that_they_are_given(outputs):
-    (mlp, inputs), (other, _) = network(outputs, layer_norm=True), network(outputs, layer_norm=True, last_gain=3)
+def test_function_transforms_use_the_weights_that_they_are_given(outputs):
+    mlp, inputs = network(outputs, layer_norm=True)
+    other, _ = network(outputs, layer_norm=True, last_gain=3)
     weights, _ = torch.func.stack_module_state([mlp, other])
 
-    found = torch.vmap(lambda own: torch.func.functional_call(mlp, own, (inputs,)))(weights)
+    mapped = torch.vmap(lambda member: torch.func.functional_call(mlp, member, (inputs,)))(weights)
 
     expected = torch.stack([mlp(inputs), other(inputs)])
-    oracle.assert_same(found, expected)
-    for values in (found, expected):
+    oracle.assert_same(mapped, expected)
+    for values in (mapped, expected):
         values.sin().sum().backward()
-    oracle.assert_same([one.grad[1] for one in weights.values()], [one.grad for one in other.parameters()])
+    oracle.assert_same([stack.grad[1] for stack in weights.values()], [weight.grad for weight in other.parameters()])
     hessian = torch.func.hessian(lambda x: mlp(x).square().sum())(inputs)
     oracle.assert_same(hessian, torch.autograd.functional.hessian(lambda x: mlp(x).square().sum(), inputs))
 
 
-def test_autocast_lowers_the_hidden_layers_and_not_the_last():
+def test_autocast_lowers_only_the_hidden_layers():
     mlp, inputs = network()
     exact = mlp.float()(inputs.float())
     with torch.autocast("cpu", torch.bfloat16):
         lowered = mlp(inputs.float())
     lowered.sum().backward()
-    assert lowered.dtype == torch.float32 and 0 < (lowered - exact).abs().max() < 0.02
+    assert lowered.dtype == torch.float32
+    assert 0 < (lowered - exact).abs().max() < 0.02
     assert all(weight.grad.dtype == torch.float32 for weight in mlp.parameters())
 
 
 def test_frozen_critics_pass_gradients_to_the_action_alone():
-    critics, action = Critics(Spaces(4, 3), Architecture(8), members=5), torch.zeros(7, 3, requires_grad=True)
+    critics = Critics(Spaces(4, 3), Architecture(8), members=5)
+    action = torch.zeros(7, 3, requires_grad=True)
     with frozen(critics, first_only=True):
         q = critics(torch.ones(7, 4), action)
     q.sum().backward()
-    assert action.grad.any() and all(weight.grad is None and weight.requires_grad for weight in critics.parameters())
+    assert action.grad.any()
+    assert all(weight.grad is None for weight in critics.parameters())
+    assert all(weight.requires_grad for weight in critics.parameters())
     torch.testing.assert_close(q, critics(torch.ones(7, 4), action)[:1])
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs torch with oneDNN")
 @pytest.mark.parametrize(("members", "inputs"), [(1, 3), (2, 40)])
-def test_both_matrix_libraries_give_the_same_values_and_derivatives(monkeypatch, members, inputs):
+def test_both_matrix_libraries_agree(monkeypatch, members, inputs):
     torch.manual_seed(0)
-    mlp, rows, found = MLP(inputs, 4, 24, members=members), torch.randn(13, inputs, requires_grad=True), []
+    mlp = MLP(inputs, 4, 24, members=members)
+    rows = torch.randn(13, inputs, requires_grad=True)
+    results = []
     monkeypatch.setattr(linear, "ONEDNN_LEAST_WORK", 0)
     for onednn in (False, True):
         monkeypatch.setattr(linear, "prefers_onednn", lambda onednn=onednn: onednn)
         with Operations() as operations:
             outputs = mlp(rows)
-            found.append([outputs, *torch.autograd.grad(outputs.sin().sum(), [rows, *mlp.parameters()])])
+            results.append([outputs, *torch.autograd.grad(outputs.sin().sum(), [rows, *mlp.parameters()])])
         assert any("mkldnn" in name for name in operations.names) == onednn
         assert mlp(rows * torch.nan).isnan().all()
         (slope,) = torch.autograd.grad(mlp(rows).sin().sum(), rows, create_graph=True)
-        found[-1] += torch.autograd.grad(slope.square().sum(), list(mlp.parameters()))
-    torch.testing.assert_close(*found)
+        results[-1] += torch.autograd.grad(slope.square().sum(), list(mlp.parameters()))
+    torch.testing.assert_close(*results)

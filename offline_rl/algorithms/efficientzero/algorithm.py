@@ -12,9 +12,8 @@ from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Random
 from offline_rl._policy.files import load_weights, weights_of
 from offline_rl.algorithms.base import Algorithm, Losses, backup, require_one_kind_of_action
-from offline_rl.algorithms.efficientzero.bodies import dense
-from offline_rl.algorithms.efficientzero.model import Model, squashed
-from offline_rl.algorithms.efficientzero.planning import SearchingActor, plan, slot_count
+from offline_rl.algorithms.efficientzero.model import Model, dense, squashed
+from offline_rl.algorithms.efficientzero.search import SearchingActor, plan, slot_count
 from offline_rl.algorithms.efficientzero.settings import EfficientZeroSettings
 from offline_rl.nets import Spaces
 
@@ -29,7 +28,8 @@ class EfficientZero(Algorithm):
 
     def __init__(self, settings: EfficientZeroSettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)
-        self.actor = SearchingActor(settings, model := Model(settings, spaces))
+        model = Model(settings, spaces)
+        self.actor = SearchingActor(settings, model)
         self.target = copy.deepcopy(model).requires_grad_(False)
         width = settings.projection_size
         self.project = nn.Sequential(nn.Flatten(), *dense(model.body.size, width, width, settings))
@@ -63,26 +63,29 @@ class EfficientZero(Algorithm):
         return torch.optim.AdamW(groups, **options)
 
     def _stepped(self, updates: Tensor) -> Tensor:
-        return 0.1 ** ((updates >= 0.5 * self.settings.steps).float() + (updates >= 0.75 * self.settings.steps))
+        steps = self.settings.steps
+        every = self.settings.rate_drop_updates
+        first, second = (0.5 * steps, 0.75 * steps) if every == "auto" else (every, 2 * every)
+        return 0.1 ** ((updates >= first).float() + (updates >= second))
 
     def annotate_batch(self, batch: Batch, random: Random) -> dict[str, Tensor]:
         """Search from the rows that are to be reanalysed, and from any that have never been searched."""
-        settings, observation = self.settings, batch["observation"]
-        notes = (
-            batch["notes"].to(observation, copy=True)
-            if self.needs.notes
-            else observation.new_zeros(*batch.shape, sum(self._note_sizes))
-        )
+        settings = self.settings
+        observation = batch["observation"]
+        if self.needs.notes:
+            notes = batch["notes"].to(observation, copy=True)
+        else:
+            notes = observation.new_zeros(*batch.shape, sum(self._note_sizes))
         reanalysed = random.uniform(len(batch), 1) < settings.reanalysed
         wanted = batch["mask"] & (reanalysed | (notes == 0).all(dim=-1))
         if wanted.any():
             logged = batch["action"][wanted] if settings.dataset else None
-            found = plan(self.target, settings, observation[wanted], random, noisy=True, logged=logged)
-            notes[wanted] = torch.cat([found.actions.flatten(1), found.shares, found.value[:, None]], dim=1).to(notes)
+            actions, shares, value = plan(self.target, settings, observation[wanted], random, noisy=True, logged=logged)
+            notes[wanted] = torch.cat([actions.flatten(1), shares, value[:, None]], dim=1).to(notes)
         if settings.values_from_search:
             return {"notes": notes, "value_target": notes[..., -1]}
-        following = batch["next", "observation"].unbind(1)  # Step by step, which bounds the memory of images.
-        values = [self.target.number(self.target.predict(self.target.body.encode(one))[1]) for one in following]
+        # Step by step, which bounds the memory of images.
+        values = [self.target.value(following) for following in batch["next", "observation"].unbind(1)]
         return {"notes": notes, "value_target": backup(batch, torch.stack(values, dim=1))}
 
     def draw_noise(self, batch: Batch, random: Random) -> Tensor:
@@ -91,14 +94,17 @@ class EfficientZero(Algorithm):
             return random.integers(self.spaces.action_size, *batch.shape)
         return random.uniform(*batch["action"].shape, low=-1, high=1)
 
-    def _unrolled(self, observation: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def _unroll(self, observation: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The states [B, U + 1, ...] along actions [B, U, ...], and the logits of the prefix on each step."""
         model = self.actor.model
-        states, prefixes = [state := model.body.encode(observation)], []
+        state = model.body.encode(observation)
+        states = [state]
+        prefixes = []
         for step, action in enumerate(actions.unbind(1)):
             if step % model.prefix_steps == 0:
                 memory = state.new_zeros(len(state), 2 * model.prefix_size)
-            states.append(state := model.advance(state, action))
+            state = model.advance(state, action)
+            states.append(state)
             logits, memory = model.prefix(state, memory)
             prefixes.append(logits)
             state = state.lerp(state.detach(), 0.5)  # Later steps' gradients are halved.
@@ -106,13 +112,17 @@ class EfficientZero(Algorithm):
 
     def losses(self, batch: Batch, noise: Tensor) -> Losses:
         """Past a termination, rewards and values are 0. Past a truncation nothing is known, and nothing is trained."""
-        settings, model, mask, logged = self.settings, self.actor.model, batch["mask"], batch["action"]
+        settings = self.settings
+        model = self.actor.model
+        mask = batch["mask"]
+        logged = batch["action"]
         known = mask | batch["next", "terminated"].squeeze(-1)
         actions = torch.where(mask if self.spaces.discrete else mask[..., None], logged, noise)
-        states, prefix_logits = self._unrolled(batch["observation"][:, 0], actions[:, :-1])
-        policy, value_logits = (one.unflatten(0, batch.shape) for one in model.predict(states.flatten(0, 1)))
+        states, prefix_logits = self._unroll(batch["observation"][:, 0], actions[:, :-1])
+        policy, value_logits = (flat.unflatten(0, batch.shape) for flat in model.predict(states.flatten(0, 1)))
 
-        rewards, value = (batch["reward"].squeeze(-1) * mask)[:, :-1], batch["value_target"] * mask
+        rewards = (batch["reward"].squeeze(-1) * mask)[:, :-1]
+        value = batch["value_target"] * mask
         prefix = torch.cat([part.cumsum(dim=1) for part in rewards.split(model.prefix_steps, dim=1)], dim=1)
         searched, shares, _ = batch["notes"].split(self._note_sizes, dim=-1)
         searched = searched.long() if self.spaces.discrete else searched.unflatten(-1, (shares.shape[-1], -1))
@@ -134,12 +144,14 @@ class EfficientZero(Algorithm):
             "entropy": entropy[:, 0].detach().mean(),
             "clipped_values": (value.abs() > settings.value_limit).to(value.dtype).mean(),
         }
-        return losses, metrics | ({"priority": (predicted - value[:, 0]).abs()} if settings.priority_exponent else {})
+        if settings.priority_exponent:
+            metrics["priority"] = (predicted - value[:, 0]).abs()
+        return losses, metrics
 
     def _similarity(self, states: Tensor, batch: Batch) -> Tensor:
         """The cosine between each predicted state and that of the real observation, after projections. [B, U]."""
         with torch.no_grad():
-            real = [self.actor.model.body.encode(one) for one in batch["observation"][:, 1:].unbind(1)]
+            real = [self.actor.model.body.encode(seen) for seen in batch["observation"][:, 1:].unbind(1)]
             target = self.project(torch.stack(real, dim=1).flatten(0, 1))
         predicted = self.predict_projection(self.project(states[:, 1:].flatten(0, 1)))
         return cosine_similarity(predicted, target, dim=-1).view(len(states), -1)
@@ -149,16 +161,17 @@ class EfficientZero(Algorithm):
             load_weights(self.target, weights_of(self.actor.model))
 
     def predicted_value(self, observation: Tensor, action: Tensor) -> Tensor:
-        model = self.actor.model
-        return model.number(model.predict(model.body.encode(observation))[1])
+        return self.actor.model.value(observation)
 
     def predictions_for_report(self, episode: Batch, random: Random) -> dict[str, tuple[Tensor, Tensor]]:
         """As in training, the model sees one observation and then follows `unroll_steps` actions."""
-        model, rewards, values = self.actor.model, [], []
+        model = self.actor.model
+        rewards = []
+        values = []
         for part in episode.split(self.settings.unroll_steps):
-            states, logits = self._unrolled(part["observation"][:1], part["action"][None])
-            sums = model.number(logits[0]).split(model.prefix_steps)
-            rewards += [one.diff(prepend=one.new_zeros(1)) for one in sums]
+            states, logits = self._unroll(part["observation"][:1], part["action"][None])
+            for prefixes in model.number(logits[0]).split(model.prefix_steps):
+                rewards.append(prefixes.diff(prepend=prefixes.new_zeros(1)))
             values.append(model.number(model.predict(states[0, :-1])[1]))
         return {
             "reward": (torch.cat(rewards), episode["next", "reward"][:, 0]),
