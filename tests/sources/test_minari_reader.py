@@ -187,11 +187,14 @@ def test_nested_observations_train_flattened_as_gymnasium_does(cli):
     np.testing.assert_array_equal(ours[0], spaces.flatten(spaces.Dict(sorted(numbers.items())), first))
 
 
-def test_missing_simulator_names_its_extra(cli, monkeypatch):
+def test_missing_simulator_names_its_extra_as_training_begins(capfd, monkeypatch):
     monkeypatch.setitem(sys.modules, "minigrid", None)
     edit_metadata(write_minari(), env_spec=json.dumps({"id": "MiniGrid-X-v0", "entry_point": "minigrid.envs:X"}))
-    said = cli("train", "iql", "--dataset", ID, *SMALL, "steps=1").ok().err
-    assert said.index("offline-rl[minigrid]") < said.index("Training iql")
+    said = []
+
+    offline_rl.train("iql", ID, steps=2, log_every=1, callback=lambda *_: said.append(capfd.readouterr().err))
+
+    assert "offline-rl[minigrid]" in said[0]
 
 
 def test_datasets_own_environment_runs_only_when_allowed(cli, monkeypatch):
