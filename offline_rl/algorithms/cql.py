@@ -237,9 +237,15 @@ class CQL(CriticAlgorithm):
             action=batch["action"],
             proposals=torch.cat([noise.uniform, *actions], dim=1),
             log_density=torch.cat([uniform_log_density, *log_density], dim=1),
-            td_target=backup(batch, self.next_value(batch, noise, next_policy)) if self.fits_td_target else None,
+            td_target=self._td_target(batch, noise, next_policy) if self.fits_td_target else None,
             floor=None if floor is None else floor[:penalised],
         )
+
+    def _td_target(self, batch: Batch, noise: Noise, next_policy: tuple[Tensor, Tensor]) -> Tensor:
+        """Reuses the policy at s', unless a subclass has a backup of its own."""
+        if type(self).td_target is CQL.td_target and type(self).next_value is CQL.next_value:
+            return backup(batch, self.next_value(batch, noise, next_policy))
+        return self.td_target(batch, noise)
 
     def exact_values(self, rows: CriticRows) -> tuple[Tensor, Tensor]:
         """Q of the logged action, and the soft maximum of Q over the proposals. Each [K, B]."""

@@ -182,6 +182,20 @@ def test_max_backup_takes_the_best_action_of_the_lower_critic(monkeypatch):
     )
 
 
+@pytest.mark.parametrize("method", ["td_target", "next_value"])
+def test_subclass_can_replace_the_backup(method):
+    algorithm = oracle.build("cql")
+    batch, _ = oracle.batches()
+    noise = oracle.drawn_noise(algorithm, batch)
+    usual = algorithm.td_target(batch, noise)
+    algorithm.__class__ = type("Constant", (cql.CQL,), {method: lambda self, batch, noise: torch.full((ROWS,), 7.0)})
+
+    rows = algorithm.critic_rows(batch, *algorithm.actor(batch["observation"]), noise)
+
+    assert_same(rows.td_target, algorithm.td_target(batch, noise))
+    assert not torch.allclose(rows.td_target.double(), usual)
+
+
 def test_flat_critic_has_the_same_gap_at_any_height():
     algorithm = oracle.build("cql", penalty_temperature=2)
     oracle.tensors_of(algorithm.critics.body)[-2].data.zero_()
