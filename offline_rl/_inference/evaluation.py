@@ -121,7 +121,8 @@ def score_policy(
             evaluation = evaluator.run(policy)
     except NoEnvironment as error:
         where = "there" if other else "without its environment"
-        raise NoEnvironment(f"Cannot score {run.path} {where}. {error} --offline needs none.") from None
+        fix = "--offline needs none; in Python, that is `offline_rl.estimate`."
+        raise NoEnvironment(f"Cannot score {run.path} {where}. {error} {fix}") from None
     if not other:
         _warn_of_environment(run, attempt.get("simulators", {}))
     # The data's return and the reference returns say nothing of another environment.

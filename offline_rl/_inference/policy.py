@@ -197,6 +197,8 @@ class TrainedAlgorithm:
 
 
 def _with_last_axis(arrays: list[np.ndarray], reader: ValueReader) -> list[np.ndarray]:
-    """A field of one number may be given as [rows], in place of [rows, 1]."""
-    pairs = zip(arrays, reader.fields, strict=True)
-    return [array[:, None] if field.shape == (1,) and array.ndim == 1 else array for array, field in pairs]
+    """A field of one number may be given as [rows] or as [rows, 1]."""
+    return [
+        array.reshape(-1, *field.shape) if field.size == 1 and array.shape[1:] in ((), (1,)) else array
+        for array, field in zip(arrays, reader.fields, strict=True)
+    ]

@@ -45,6 +45,16 @@ def test_wrong_observation_is_explained(log, observation, words):
         policy(observation)
 
 
+def test_codes_that_look_missing_or_alike_stay_apart():
+    codes = ["NA", "250.1", "250.10"]
+    log = pd.DataFrame({"code": codes * 20, "action": [-0.5, 0.0, 0.5] * 20, "reward": 1})
+    offline_rl.import_log(
+        ID, log, observation="code", categorical="code", action_type="continuous", row_layout="one-step"
+    )
+    policy = offline_rl.load_policy(offline_rl.train("bc", ID, steps=100, actor_learning_rate=0.01, **FAST))
+    np.testing.assert_allclose(policy({"code": codes})[:, 0], [-0.5, 0, 0.5], atol=0.05)
+
+
 def test_q_is_the_reward_of_a_one_step_log_in_its_own_codes():
     rng = np.random.default_rng(0)
     log = pd.DataFrame({"state": rng.choice(["mild", "severe"], 400), "dose": rng.choice([0, 250], 400)})
@@ -55,7 +65,7 @@ def test_q_is_the_reward_of_a_one_step_log_in_its_own_codes():
 
     model = offline_rl.load_algorithm(run)
 
-    for actions in (log, log["dose"], log["dose"].tolist()):
+    for actions in (log, log["dose"], log["dose"].tolist(), log[["dose"]].to_numpy()):
         np.testing.assert_allclose(model.q(log, actions), log["reward"], atol=5)
     assert model.q({"state": "severe"}, 250) == pytest.approx(150, abs=5)
     np.testing.assert_allclose(model.q({"state": "mild"}, [0, 250]), [0, -50], atol=5)
