@@ -1,5 +1,6 @@
 """The import command."""
 
+import dataclasses
 import inspect
 from pathlib import Path
 from typing import Annotated, Any
@@ -35,12 +36,13 @@ def import_(
 def _signature_with_flags() -> inspect.Signature:
     """Typer reads a command's flags from its signature. In place of `**flags`, this one has each import option."""
     *parameters, _ = inspect.signature(import_).parameters.values()
-    for key, field in ImportOptions.model_fields.items():
+    for field in dataclasses.fields(ImportOptions):
         kind: Any = {False: bool, (): list[str] | None, None: str | None}[field.default]
-        annotation = Annotated[kind, typer.Option(flag(key), metavar=field.title, help=field.description)]
+        option = typer.Option(flag(field.name), metavar=field.metadata["metavar"], help=field.metadata["help"])
+        annotation = Annotated[kind, option]
         default = False if kind is bool else None
         parameters.append(
-            inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+            inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
         )
     return inspect.Signature(parameters)
 

@@ -5,17 +5,19 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import yaml
 
 from offline_rl._core.console import note
-from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.errors import OfflineRLError, check_format_version
 from offline_rl._core.lists import abbreviated
+from offline_rl._core.yaml_files import normal_key, read_yaml
 from offline_rl._envs.make import registered_spec
 from offline_rl._importer import appending
 from offline_rl._importer.columns import assign_roles
-from offline_rl._importer.options import IMPORT_FILE, ImportFile, ImportOptions, choices_of, flag, parse_options
+from offline_rl._importer.options import ImportOptions, choices_of, flag, parse_options
 from offline_rl._importer.overlaps import holds_all
 from offline_rl._importer.pipeline import Stored, read_log
 from offline_rl._importer.readers.arrays import FrameTable, MemoryTable
@@ -31,7 +33,38 @@ from offline_rl._store.source import BadData, Source
 from offline_rl._store.staging import create, why_only_copy
 from offline_rl._store.store import STEPS, Store, column_names, store_path, unchecked_manifest
 
+IMPORT_FILE = "import.yaml"
+FORMAT_VERSION = 1
 _FOR_MINARI = ("infos", "drop_invalid", "action_bounds")
+
+
+class ImportFile(NamedTuple):
+    """What repeats an import. A store has one, and `--config` reads it."""
+
+    name: str | None
+    files: list[Path]
+    choices: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "ImportFile":
+        """A relative path in it starts from the file's own folder."""
+        values = {normal_key(key): value for key, value in read_yaml(path).items()}
+        check_format_version(path, values.pop("format_version", None), FORMAT_VERSION)
+        name = values.pop("name", None)
+        files = values.pop("files", None) or []
+        if not isinstance(files, list):
+            files = [files]
+        try:
+            choices = choices_of(parse_options(values))
+        except OfflineRLError as error:
+            raise OfflineRLError(f"In {path}: {error}") from None
+        return cls(name and str(name), [path.parent / str(file) for file in files], choices)
+
+    def text(self) -> str:
+        files = list(dict.fromkeys(str(path.absolute()) for path in self.files))
+        values = {"format_version": FORMAT_VERSION, "name": self.name, "files": files, **self.choices}
+        listing = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+        return f"# To import these files again: offline-rl import --config FILE --force\n{listing}"
 
 
 @dataclasses.dataclass(frozen=True)

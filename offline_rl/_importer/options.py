@@ -1,23 +1,26 @@
-"""The options of an import, and the import file that repeats them. The command's flags are made from this model."""
+"""The options of an import. The command's flags are made from them, so this module imports nothing heavy."""
+# ruff: noqa: RUF009
 
+import contextlib
+import dataclasses
 import io
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, get_args
 
-import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from offline_rl._core.errors import OfflineRLError, did_you_mean
 
-from offline_rl._core.errors import OfflineRLError, check_format_version, did_you_mean
-from offline_rl._core.values import AnyCase, Whole
-from offline_rl._core.yaml_files import normal_key, read_yaml
-
-IMPORT_FILE = "import.yaml"
-FORMAT_VERSION = 1
 MAX_CHARACTERS = 2000
 """For a formula, or for one name or wildcard."""
 SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+
+Names = str | tuple[str, ...] | None
+"""Column names or wildcards, in a list or joined by commas; or `none`."""
+Period = Literal["hour", "day", "week", "month", "year"]
+RowLayout = Literal["standard", "arrival", "autoreset", "goal-flags", "one-step"]
+Parse = Callable[[Any], Any]
+"""Takes text, or a Python value. Raises ValueError with the reason."""
+_LAYOUTS = get_args(RowLayout)
 
 
 def split_names(names: str | Sequence[str] | None) -> Sequence[str]:
@@ -26,14 +29,54 @@ def split_names(names: str | Sequence[str] | None) -> Sequence[str]:
     return names or ()
 
 
-def _short(names: Any) -> Any:
-    if any(len(name) > MAX_CHARACTERS for name in split_names(names)):
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | int | float):
+        raise ValueError("give one value, as text")
+    if len(str(value)) > MAX_CHARACTERS:
         raise ValueError(f"it is over the limit of {MAX_CHARACTERS:,} characters")
-    return names
+    return str(value)
 
 
-def _bounds(value: Any) -> Any:
-    if value == "data":
+def _names(value: Any) -> Names:
+    names = tuple(map(_text, split_names(value) if isinstance(value, str) else _items(value)))
+    return value if isinstance(value, str) else names
+
+
+def _tokens(value: Any) -> tuple[str, ...]:
+    return tuple(token for item in _items(value) for token in split_names(str(item)) if token)
+
+
+def _one_of(*words: str) -> Parse:
+    def parse(value: Any) -> str:
+        word = str(value).strip().lower()
+        if word not in words:
+            raise ValueError(f"give {' or '.join(map(repr, words))}")
+        return word
+
+    return parse
+
+
+def _switch(value: Any) -> bool:
+    return _one_of("true", "false", "yes", "no", "on", "off", "1", "0")(value) in ("true", "yes", "on", "1")
+
+
+def _count(value: Any) -> int:
+    with contextlib.suppress(ValueError, TypeError):
+        if 1 <= float(value) < 1e15 and float(value).is_integer():
+            return int(float(value))
+    raise ValueError("give a whole number, 1 or more")
+
+
+def _cut(value: Any) -> int | str:
+    return _one_of(*get_args(Period))(value) if str(value).strip().isalpha() else _count(value)
+
+
+def _bounds(value: Any) -> tuple[float, float] | str:
+    if isinstance(value, str) and value == "data":
         return value
     try:
         low, high = map(float, split_names(value) if isinstance(value, str) else value)
@@ -44,132 +87,95 @@ def _bounds(value: Any) -> Any:
     return low, high
 
 
-def _tokens(value: Any) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple | range) else [value]
-    return tuple(token for item in items for token in split_names(str(item)) if token)
+def _size(value: Any) -> tuple[int, ...]:
+    sides = tuple(map(_count, re.split("[xX,]", value) if isinstance(value, str) else _items(value)))
+    if len(sides) != 2 or max(sides) > 4096:
+        raise ValueError("give a height and a width of up to 4096, as in 96x128")
+    return sides
 
 
-def _size(value: Any) -> Any:
-    return re.split(r"\s*[x,]\s*", value.lower()) if isinstance(value, str) else value
-
-
-def _duration(value: str) -> str:
-    if not re.fullmatch(rf"none|\d+(\.\d*)?\s*({'|'.join(SECONDS)})?", value.lower()):
+def _duration(value: Any) -> str:
+    text = _text(value).lower()
+    if not re.fullmatch(rf"none|\d+(\.\d*)?\s*({'|'.join(SECONDS)})?", text):
         raise ValueError("write it as 90s, 15min, 2h or 3d, as a number in the time column's units, or as none")
-    return value.lower()
+    return text
 
 
-def _encoding(name: str) -> str:
+def _encoding(value: Any) -> str:
     try:
-        io.TextIOWrapper(io.BytesIO(), name)
+        return io.TextIOWrapper(io.BytesIO(), _text(value)).encoding
     except LookupError:
         raise ValueError("it is no text encoding; write it as utf-8, cp1252 or utf-16") from None
-    return name
 
 
-def _option(metavar: str | None, description: str, default: Any = None) -> Any:
-    return Field(default, title=metavar, description=description)
+def _option(parse: Parse, metavar: str | None, description: str, default: Any = None) -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse, "metavar": metavar, "help": description})
 
 
-Names = Annotated[str | tuple[str, ...] | None, AfterValidator(_short)]
-Name = Annotated[str | None, AfterValidator(lambda text: text and _short([text])[0])]
-Tokens = Annotated[tuple[str, ...], BeforeValidator(_tokens)]
-Count = Annotated[int, Field(ge=1), Whole]
-Side = Annotated[int, Field(ge=1, le=4096)]
-Bounds = Annotated[tuple[float, float] | Literal["data"], BeforeValidator(_bounds)]
-ImageSize = Annotated[tuple[Side, Side], BeforeValidator(_size)]
-Duration = Annotated[str, AfterValidator(_duration)]
-Encoding = Annotated[str, AfterValidator(_encoding)]
-ActionType = Annotated[Literal["continuous", "discrete"], AnyCase]
-Ends = Annotated[Literal["terminal", "truncated"], AnyCase]
-Period = Annotated[Literal["hour", "day", "week", "month", "year"], AnyCase]
-RowLayout = Annotated[Literal["standard", "arrival", "autoreset", "goal-flags", "one-step"], AnyCase]
-
-
-class ImportOptions(BaseModel):
+@dataclasses.dataclass(frozen=True)
+class ImportOptions:
     """The keywords of `import_log`, which are also the flags of `offline-rl import` and the keys of an import file."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
-
-    observation: Names = _option("COLUMNS", "Names or wildcards, joined by commas.")
-    action: Names = _option("COLUMNS", "Names or wildcards, joined by commas.")
-    next_observation: Names = _option("COLUMNS", "`none` uses the following row.")
-    reward: Name = _option("COLUMN", "A column, a formula such as '-abs(next(room) - 21)', or none.")
-    terminated: Name = _option("COLUMN", "True where the task itself ended.")
-    truncated: Name = _option("COLUMN", "True where the episode was cut off.")
-    episode: Names = _option("COLUMNS", "The episode's label.")
-    time: Names = _option("COLUMNS", "Orders the rows, and shows gaps.")
-    action_mask: Names = _option("COLUMNS", "1 for each action that was legal.")
-    next_action_mask: Names = _option("COLUMNS", "The same, after the step.")
-    propensity: Name = _option("COLUMN", "The logging policy's probability of its action, or a formula.")
-    categorical: Names = _option("COLUMNS", "Columns whose numbers are categories.")
-    missing: Tokens = _option("TOKENS", "Words or numbers that mark a missing value; COLUMN=TOKEN for one column.", ())
-    fill_forward: Count | None = _option("N", "A missing observation keeps its last value for N rows.")
-    action_type: ActionType | None = _option("continuous|discrete", "For every action column.")
-    action_bounds: Bounds | None = _option("LOW,HIGH", "Or `data`, the default without --env.")
-    action_codes: Tokens = _option("CODES", "Every choice of a discrete action, in its mask's order.", ())
-    row_layout: RowLayout | None = _option("LAYOUT", "standard, arrival, autoreset, goal-flags or one-step.")
-    ends: Ends | None = _option("terminal|truncated", "What each episode's end is.")
-    time_limit: Count | None = _option("N", "Episodes this long were cut off.")
-    cut: Count | Period | None = _option("LENGTH", "Cut into N steps, or by hour, day, week, month or year.")
-    max_gap: Duration | None = _option("TIME", "The longest step, such as 2h, or none.")
-    split_at_jumps: bool = _option(None, "Take a jump in the observation for a reset.", False)
-    time_format: Name = _option("FORMAT", "How dates are written, such as '%d/%m/%Y %H:%M'.")
-    decimal: Literal[".", ","] | None = _option(".|,", "A CSV file's decimal mark.")
-    encoding: Encoding | None = _option("NAME", "How text is encoded, such as cp1252 or utf-16, if not as UTF-8.")
-    sheet: Name = _option("NAME", "A spreadsheet's sheet.")
-    image_size: ImageSize | None = _option("HxW", "Scale a LeRobot dataset's cameras, as to 96x128.")
-    env: Name = _option("ID", "A Gymnasium environment to evaluate in.")
-    d4rl: Name = _option("NAME", "Which official D4RL file it is, or none.")
-    infos: bool = _option(None, "Keep the numeric infos too.", False)
-    drop_invalid: bool = _option(None, "Leave out transitions with NaN or infinity.", False)
+    observation: Names = _option(_names, "COLUMNS", "Names or wildcards, joined by commas.")
+    action: Names = _option(_names, "COLUMNS", "Names or wildcards, joined by commas.")
+    next_observation: Names = _option(_names, "COLUMNS", "`none` uses the following row.")
+    reward: str | None = _option(_text, "COLUMN", "A column, a formula such as '-abs(room - 21)', or none.")
+    terminated: str | None = _option(_text, "COLUMN", "True where the task itself ended.")
+    truncated: str | None = _option(_text, "COLUMN", "True where the episode was cut off.")
+    episode: Names = _option(_names, "COLUMNS", "The episode's label.")
+    time: Names = _option(_names, "COLUMNS", "Orders the rows, and shows gaps.")
+    action_mask: Names = _option(_names, "COLUMNS", "1 for each action that was legal.")
+    next_action_mask: Names = _option(_names, "COLUMNS", "The same, after the step.")
+    propensity: str | None = _option(_text, "COLUMN", "The logged action's probability, or a formula.")
+    categorical: Names = _option(_names, "COLUMNS", "Columns whose numbers are categories.")
+    missing: tuple[str, ...] = _option(
+        _tokens, "TOKENS", "What marks a missing value; COLUMN=TOKEN for one column.", ()
+    )
+    fill_forward: int | None = _option(_count, "N", "A missing observation keeps its last value for N rows.")
+    action_type: str | None = _option(_one_of("continuous", "discrete"), "TYPE", "continuous or discrete.")
+    action_bounds: tuple[float, float] | str | None = _option(
+        _bounds, "LOW,HIGH", "Or `data`, the default without --env."
+    )
+    action_codes: tuple[str, ...] = _option(
+        _tokens, "CODES", "Every choice of a discrete action, in its mask's order.", ()
+    )
+    row_layout: RowLayout | None = _option(_one_of(*_LAYOUTS), "LAYOUT", f"What a row holds: {', '.join(_LAYOUTS)}.")
+    ends: str | None = _option(_one_of("terminal", "truncated"), "KIND", "How episodes end: terminal or truncated.")
+    time_limit: int | None = _option(_count, "N", "Episodes this long were cut off.")
+    cut: int | Period | None = _option(_cut, "LENGTH", "Cut into N steps, or by hour, day, week, month or year.")
+    max_gap: str | None = _option(_duration, "TIME", "The longest step, such as 2h, or none.")
+    split_at_jumps: bool = _option(_switch, None, "Take a jump in the observation for a reset.", False)
+    time_format: str | None = _option(_text, "FORMAT", "How dates are written, such as '%d/%m/%Y %H:%M'.")
+    decimal: str | None = _option(_one_of(".", ","), ".|,", "A CSV file's decimal mark.")
+    encoding: str | None = _option(_encoding, "NAME", "The text's encoding, such as cp1252, if it is not UTF-8.")
+    sheet: str | None = _option(_text, "NAME", "A spreadsheet's sheet.")
+    image_size: tuple[int, int] | None = _option(_size, "HxW", "Scale a LeRobot dataset's cameras, as to 96x128.")
+    env: str | None = _option(_text, "ID", "A Gymnasium environment to evaluate in.")
+    d4rl: str | None = _option(_text, "NAME", "Which official D4RL file it is, or none.")
+    infos: bool = _option(_switch, None, "Keep the numeric infos too.", False)
+    drop_invalid: bool = _option(_switch, None, "Leave out transitions with NaN or infinity.", False)
 
 
 def parse_options(choices: Mapping[str, Any]) -> ImportOptions:
-    for key in choices:
-        if key not in ImportOptions.model_fields:
-            hint = did_you_mean(key[:100], ImportOptions.model_fields)
+    parsers = {field.name: field.metadata["parse"] for field in dataclasses.fields(ImportOptions)}
+    parsed = {}
+    for key, value in choices.items():
+        if key not in parsers:
+            hint = did_you_mean(key[:100], parsers)
             raise OfflineRLError(f"{key[:100]!r} is not a choice of an import.{hint} See `offline-rl import --help`.")
-    try:
-        return ImportOptions(**{key: value for key, value in choices.items() if value is not None})
-    except ValidationError as error:
-        key = str(error.errors()[0]["loc"][0])
-        messages = [fault["msg"].removeprefix("Value error, ") for fault in error.errors() if fault["loc"][0] == key]
-        reason = ", or ".join(text[0].lower() + text[1:] for text in dict.fromkeys(messages))
-        raise OfflineRLError(f"{flag(key)} {choices[key]!r:.100} is not valid: {reason}.") from None
+        try:
+            if value is not None:
+                parsed[key] = parsers[key](value)
+        except ValueError as error:
+            raise OfflineRLError(f"{flag(key)} {value!r:.100} is not valid: {error}.") from None
+    return ImportOptions(**parsed)
 
 
 def choices_of(options: ImportOptions) -> dict[str, Any]:
-    """The options that differ from the defaults."""
-    return options.model_dump(mode="json", exclude_defaults=True)
+    """The options that differ from the defaults, as JSON would hold them."""
+    changed = {key: value for key, value in vars(options).items() if value != getattr(ImportOptions, key)}
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in changed.items()}
 
 
 def flag(key: str) -> str:
     return f"--{key.replace('_', '-')}"
-
-
-class ImportFile(NamedTuple):
-    name: str | None
-    files: list[Path]
-    choices: dict[str, Any]
-
-    @classmethod
-    def read(cls, path: Path) -> "ImportFile":
-        """A relative path in it starts from the file's own folder."""
-        values = {normal_key(key): value for key, value in read_yaml(path).items()}
-        check_format_version(path, values.pop("format_version", None), FORMAT_VERSION)
-        name = values.pop("name", None)
-        files = values.pop("files", None) or []
-        if not isinstance(files, list):
-            files = [files]
-        try:
-            choices = choices_of(parse_options(values))
-        except OfflineRLError as error:
-            raise OfflineRLError(f"In {path}: {error}") from None
-        return cls(name and str(name), [path.parent / str(file) for file in files], choices)
-
-    def text(self) -> str:
-        files = list(dict.fromkeys(str(path.absolute()) for path in self.files))
-        values = {"format_version": FORMAT_VERSION, "name": self.name, "files": files, **self.choices}
-        listing = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-        return f"# To import these files again: offline-rl import --config FILE --force\n{listing}"

@@ -55,7 +55,7 @@ def drop_overlaps(rows: RowFile, settled_files: int, trusts_time: bool, notes: N
     for start, stop in itertools.pairwise(edges):
         number = files[start]
         new = hashes[start:stop]
-        is_keyed = is_keyed and len(np.unique(new.key)) == len(np.unique(new.whole))
+        is_keyed = is_keyed and _count_distinct(new.key) == _count_distinct(new.whole)
         if not start or number < settled_files:
             continue
         batch = batches[:start].max()
@@ -86,6 +86,8 @@ def drop_overlaps(rows: RowFile, settled_files: int, trusts_time: bool, notes: N
             yield block[keep[start : start + len(block)]]
             start += len(block)
 
+    if keep.all() and not batches.any():
+        return rows
     return rows.rewritten("merged", kept_blocks())
 
 
@@ -138,6 +140,10 @@ def _sharing(hashes: np.ndarray, files: np.ndarray) -> set[int]:
     in_order = hashes[order]
     files = files[order]
     return set(np.unique(files[1:][(in_order[1:] == in_order[:-1]) & (files[1:] > files[:-1])]).tolist())
+
+
+def _count_distinct(hashes: np.ndarray) -> int:
+    return int(np.count_nonzero(np.diff(np.sort(hashes)))) + 1
 
 
 def _among(hashes: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ import re
 import statistics
 import zlib
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -113,8 +114,9 @@ def _parse(text: str, separator: str, width: int, places: Sequence[int], misfits
     wanted = [names[place] for place in places]
     reading = pa.csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=names)
     parsing = pa.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False, invalid_row_handler=set_aside)
-    parsing.newlines_in_values = True
+    parsing.newlines_in_values = '"' in text
     converting = pa.csv.ConvertOptions(column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted)
+    converting.check_utf8 = False
     table = pa.csv.read_csv(pa.py_buffer(content), reading, parsing, converting)
     return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
 
@@ -156,6 +158,15 @@ class CsvTable(Table):
                 raise BadData(f"it has two columns named {name!r}", "Rename one.")
         places = [self.names.index(name) for name in names]
         decimal = self._decimal_mark([place for place in places if self.names[place] not in labels])
+        chunks = self._chunks(names, places, decimal)
+        # Arrow parses the next block while the caller works on this one.
+        with ThreadPoolExecutor(1) as worker:
+            upcoming = worker.submit(next, chunks, None)
+            while chunk := upcoming.result():
+                upcoming = worker.submit(next, chunks, None)
+                yield chunk
+
+    def _chunks(self, names: Sequence[str], places: Sequence[int], decimal: str) -> Iterator[Chunk]:
         line = self._skipped_lines
         for block in self._blocks():
             line_count = block.count("\n") + (not block.endswith("\n"))

@@ -5,6 +5,7 @@ import io
 import re
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, TextIO
 
@@ -17,7 +18,8 @@ from offline_rl._store.source import BadData
 MAX_UNPACKED_BYTES = 2**30
 MAX_EMPTY_CELLS = 2**20
 """Beyond twenty for each filled one."""
-_FILLED_CELL = re.compile(rb'[<:]c [^>]*?\br="([A-Z]{1,3})(\d{1,9})"[^>]*(?<!/)>')
+_ODS_TAG = re.compile(rb"<table:table(-row|-cell|)( [^>]*|)>")
+_XLSX_CELL = re.compile(rb'[<:]c [^>]*?\br="([A-Z]{1,3})(\d{1,9})"[^>]*(?<!/)>')
 
 
 def is_workbook(path: Path, start: bytes) -> bool:
@@ -63,29 +65,58 @@ def _require_modest_size(path: Path) -> None:
         if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
             raise BadData(f"it unpacks to over the limit of {MAX_UNPACKED_BYTES // 2**30} GiB", "Save it as CSV.")
         for name in archive.namelist():
-            if name.startswith("xl/worksheets/"):
-                with archive.open(name) as sheet:
-                    _require_no_stray_cell(sheet)
+            if name.startswith("xl/worksheets/") or name == "content.xml":
+                with archive.open(name) as xml:
+                    _require_no_stray_cell(_ods_cells(xml) if name == "content.xml" else _xlsx_cells(xml))
 
 
-def _require_no_stray_cell(sheet: IO[bytes]) -> None:
+def _require_no_stray_cell(cells: Iterator[tuple[int, int]]) -> None:
     """The reader allocates the whole rectangle up to the furthest cell, so one stray space can take gigabytes."""
-    filled = height = 0
-    columns: set[bytes] = set()
-    tail = b""
-    while block := sheet.read(2**20):
-        cells = _FILLED_CELL.findall(tail + block)
-        tail = block[-200:]
-        filled += len(cells)
-        columns.update(column for column, _ in cells)
-        height = max([height, *(int(row) for _, row in cells)])
-    last_column = max(columns, key=lambda letters: (len(letters), letters), default=b"")
-    width = sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(last_column)))
+    filled = height = width = 0
+    for row, column in cells:
+        filled += 1
+        height = max(height, row)
+        width = max(width, column)
     if width * height > MAX_EMPTY_CELLS + 20 * filled:
+        corner = ""
+        while width:
+            width, letter = divmod(width - 1, 26)
+            corner = chr(ord("A") + letter) + corner
         raise BadData(
-            f"a sheet has {filled:,} filled cells, yet reaches out to {last_column.decode()}{height}",
+            f"a sheet has {filled:,} filled cells, yet reaches out to {corner}{height}",
             "Delete the stray cell (Ctrl+End goes there), or save the table as CSV.",
         )
+
+
+def _xlsx_cells(xml: IO[bytes]) -> Iterator[tuple[int, int]]:
+    """The row and the column of each filled cell, counted from 1."""
+    for letters, row in _find_all(_XLSX_CELL, xml):
+        column = 0
+        for letter in letters:
+            column = 26 * column + letter - ord("A") + 1
+        yield int(row), column
+
+
+def _ods_cells(xml: IO[bytes]) -> Iterator[tuple[int, int]]:
+    row = column = 0
+    for tag, attributes in _find_all(_ODS_TAG, xml):
+        repeats = re.search(rb'-repeated="(\d{1,9})"', attributes)
+        count = int(repeats[1]) if repeats else 1
+        if tag == b"-cell":
+            column += count
+        else:
+            row = row + count if tag == b"-row" else 0
+            column = 0
+        if b"value-type" in attributes:
+            yield row, column
+
+
+def _find_all(pattern: re.Pattern[bytes], xml: IO[bytes]) -> Iterator[Any]:
+    """The pattern's matches, each within one tag, in a file of any size."""
+    rest = b""
+    while block := xml.read(2**20):
+        tags, _, rest = (rest[-1000:] + block).rpartition(b">")
+        yield from pattern.findall(tags + b">")
 
 
 def _choose_sheet(book: Any, wanted: str | None) -> Any:

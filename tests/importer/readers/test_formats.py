@@ -1,6 +1,7 @@
 """Arrays, HDF5, Parquet, JSON lines, spreadsheets, and several files at once."""
 
 import json
+import zipfile
 from pathlib import Path
 
 import h5py
@@ -209,6 +210,26 @@ def test_stray_cell_far_from_the_table_is_refused_before_the_sheet_is_loaded(cli
     book.active[cell] = " "
     book.save("stray.xlsx")
     imported(cli, Path("stray.xlsx")).refused(cell, "stray cell")
+
+
+def write_ods(rows, below):
+    def cell(value):
+        return f'<table:table-cell office:value-type="string"><text:p>{value}</text:p></table:table-cell>'
+
+    table = "".join(f"<table:table-row>{''.join(map(cell, row))}</table:table-row>" for row in rows)
+    empty = '<table:table-row table:number-rows-repeated="1048000"><table:table-cell/></table:table-row>'
+    last = f"<table:table-row>{cell(below)}</table:table-row>" if below else ""
+    with zipfile.ZipFile("log.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        archive.writestr("content.xml", f'<table:table table:name="Log">{table}{empty}{last}</table:table>')
+    return Path("log.ods")
+
+
+def test_empty_rows_of_an_opendocument_sheet_matter_only_above_a_stray_cell(cli):
+    rows = [["ep", "obs", "action", "reward"], [0, 1, 0.5, 1], [0, 2, 0.6, 1]]
+    assert counts(imported(cli, write_ods(rows, below=None))) == (1, 1)
+    imported(cli, write_ods(rows, below="x")).refused("D1048004", "stray cell")
 
 
 def test_several_files_give_the_store_of_one_joined_file(cli):
