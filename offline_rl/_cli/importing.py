@@ -14,6 +14,8 @@ from offline_rl._importer.options import ImportOptions, flag
 
 app = typer.Typer()
 
+_FLAG_TYPES: dict[Any, Any] = {False: bool, (): list[str] | None, None: str | None}
+"""By an option's default: a switch, a flag that may be repeated, or one that takes text."""
 _FILES = "CSV, JSON lines, Excel, Parquet, NPZ, HDF5; folders or wildcards; a Minari or LeRobot folder."
 
 
@@ -37,7 +39,7 @@ def _signature_with_flags() -> inspect.Signature:
     """Typer reads a command's flags from its signature. In place of `**flags`, this one has each import option."""
     *parameters, _ = inspect.signature(import_).parameters.values()
     for field in dataclasses.fields(ImportOptions):
-        kind: Any = {False: bool, (): list[str] | None, None: str | None}[field.default]
+        kind: Any = _FLAG_TYPES[field.default]
         option = typer.Option(flag(field.name), metavar=field.metadata["metavar"], help=field.metadata["help"])
         annotation = Annotated[kind, option]
         default = False if kind is bool else None

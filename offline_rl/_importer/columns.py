@@ -176,8 +176,9 @@ def _named(role: str, given: str | Sequence[str], names: Sequence[str]) -> list[
         matches = _expand(wanted, names)
         if not matches:
             raise no_such("column", wanted, names)
-        for name in set(matches).intersection(columns):
-            raise BadData(f"{flag(role)} names {name!r} twice", "Name it once.")
+        repeated = set(matches).intersection(columns)
+        if repeated:
+            raise BadData(f"{flag(role)} names {min(repeated)!r} twice", "Name it once.")
         columns += matches
     if len(columns) > _MOST_COLUMNS.get(role, len(columns)):
         raise BadData(f"{flag(role)} matches {listed(columns)}", "Name one column.")

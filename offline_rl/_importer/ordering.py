@@ -11,7 +11,7 @@ from offline_rl._importer.clock import Clock, measure_clock
 from offline_rl._importer.columns import COUNTER_NAMES, FLAG_ROLES, Columns
 from offline_rl._importer.options import ImportOptions, Period
 from offline_rl._importer.readers.table import Table, plain_name, rows_per_chunk
-from offline_rl._importer.rows import FILE_SHIFT, RowFile
+from offline_rl._importer.rows import RowFile
 from offline_rl._store.source import BadData, Notes
 
 BUCKET_BYTES = 2**23
@@ -166,7 +166,8 @@ def _is_out_of_order(log: Log, clock: Clock, counts: collections.Counter[str]) -
     """A time that goes back may also be one that starts again with each episode."""
     if counts["set back"] and 2 * counts["set back"] >= counts["rises"]:
         return True
-    if counts["falls"] and not log.has_labels and not clock.repeats and _has_misplaced_file(log, clock):
+    is_one_timeline = not log.has_labels and not clock.repeats and (clock.kind == "date" or not log.marks_episodes)
+    if counts["falls"] and len(log.rows.files) > 1 and is_one_timeline and _has_misplaced_rows(log, clock):
         return True
     if not counts["falls"] or not (counts["unmarked falls"] or log.has_labels):
         return False
@@ -174,20 +175,21 @@ def _is_out_of_order(log: Log, clock: Clock, counts: collections.Counter[str]) -
     return not starts_again or counts["falls part of the way"] > 0 or counts["unmarked falls"] > counts["rises"]
 
 
-def _has_misplaced_file(log: Log, clock: Clock) -> bool:
-    """Whether a file stops within an episode, and another than the next one takes it up."""
-    starts = [clock.times(log.rows.sample())[:1]]
+def _has_misplaced_rows(log: Log, clock: Clock) -> bool:
+    """Whether the rows break off within an episode, and a stretch somewhere else takes it up."""
+    margin = clock.usual_step / 2
+    starts = [clock.times(log.rows.records([0]))]
     stops = []
     for block in log.rows.overlapping_blocks():
         times = clock.times(block)
-        changes_file = np.diff(block["row"] >> FILE_SHIFT) != 0
         is_open = ~_flagged_ends(log, block)
-        runs_on = abs(clock.steps(block) - clock.usual_step) < clock.usual_step / 2
-        starts.append(times[1:][changes_file])
-        stops.append(times[:-1][changes_file & is_open[:-1] & ~runs_on])
+        breaks_off = abs(clock.steps(block) - clock.usual_step) >= margin
+        starts.append(times[1:][breaks_off])
+        stops.append(times[:-1][breaks_off & is_open[:-1]])
     stops.append(times[-1:][is_open[-1:]])
     expected = np.concatenate(stops) + clock.usual_step
-    return any((abs(expected - start) < clock.usual_step / 2).any() for start in np.concatenate(starts))
+    in_order = np.sort(np.concatenate(starts))
+    return bool((in_order.searchsorted(expected - margin, "right") < in_order.searchsorted(expected + margin)).any())
 
 
 def _behaves_like_a_time(log: Log, clock: Clock, counts: collections.Counter[str], first_fall: str) -> bool:

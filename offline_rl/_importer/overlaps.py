@@ -71,13 +71,17 @@ def drop_overlaps(rows: RowFile, settled_files: int, trusts_time: bool, notes: N
                 continue
         if is_keyed:
             starts_anew = number in share_keys
+            if starts_anew:
+                _require_other_values(
+                    rows, hashes.key, np.flatnonzero(keep[:start] & (batches[:start] == batch)), start, stop
+                )
         else:
             starts_anew = number in share_labels and not _runs_on(
                 rows, hashes.label[:start][batches[:start] == batch], new
             )
         batches[start:stop] = batch + starts_anew
-        if starts_anew and "episode" in rows.roles and (is_keyed or "time" not in rows.roles):
-            notes.add(rows.files[number], "uses episode labels of an earlier file again, and is read as other episodes")
+        if starts_anew and (is_keyed or ("episode" in rows.roles and "time" not in rows.roles)):
+            notes.add(rows.files[number], "numbers its episodes or steps anew, and is read as further episodes")
 
     def kept_blocks() -> Iterator[np.ndarray]:
         start = 0
@@ -177,13 +181,27 @@ def _repeated_rows(
         return repeated & (is_overlap or telling[repeated].any())
     if not is_overlap and not (telling[:-1] & telling[1:]).any():
         return np.zeros_like(known)
-    offset = (start + int(conflicts.argmax())) * rows.dtype.itemsize
-    place = rows.place(np.fromfile(rows.path, rows.dtype, 1, offset=offset)["row"][0])
+    place = rows.place(rows.records([start + conflicts.argmax()])["row"][0])
     if is_keyed:
         fault = f"the files overlap, but {place} has other values than the earlier file has at that time"
         raise BadData(fault, f"If it corrects that file, import the corrected log with --force. {_APART}")
     fault = f"{place} repeats an earlier file, but the two do not join up end to start"
     raise BadData(fault, f"Give the files oldest first, or import one export that holds it all. {_APART}")
+
+
+def _require_other_values(rows: RowFile, keys: np.ndarray, old: np.ndarray, start: int, stop: int) -> None:
+    """Refuse new rows that have the labels and times of old ones, and their values but for rounding."""
+    _, old_rows, new_rows = np.intersect1d(keys[old], keys[start:stop], return_indices=True)
+    if len(new_rows) < 8:
+        return
+    before = rows.records(old[old_rows[:64]])
+    after = rows.records(start + new_rows[:64])
+    for name in rows.roles["observation"] + rows.roles["action"]:
+        values = np.nan_to_num(before["values"][name].astype(np.float64))
+        if (abs(np.nan_to_num(after["values"][name]) - values) > 0.01 * values.std(axis=0)).any():
+            return
+    fault = f"{rows.place(after['row'].min())} and other rows are nearly those of an earlier file, but not the same"
+    raise BadData(fault, f"If it is the same log, rounded or corrected, import only one of them. {_APART}")
 
 
 def _aligned_rows(old: _Hashes, new: _Hashes) -> np.ndarray:

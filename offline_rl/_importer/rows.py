@@ -76,6 +76,9 @@ class RowFile:
         """The first rows, from which a log's conventions are learned."""
         return np.fromfile(self.path, self.dtype, min(max(SAMPLE_BYTES // self.dtype.itemsize, 32), SAMPLE_ROWS))
 
+    def records(self, positions: Any) -> np.ndarray:
+        return np.array(np.memmap(self.path, self.dtype, mode="r")[positions])
+
     def rewritten(self, name: str, blocks: Iterable[np.ndarray]) -> "RowFile":
         """Other records of the same kind, in a new file beside this one."""
         with self.path.with_name(name).open("wb") as file:
@@ -142,8 +145,9 @@ def _chunks(tables: Tables, rows: RowFile, notes: Notes) -> Iterator[Chunk]:
         file_number = len(rows.files) - len(tables.names) + index
         with naming_file(tables.names, index):
             table = next(tables.others) if index else tables.first
-            for name in sorted(set(logged).difference(table.names)):
-                raise BadData(f"it has no column {name!r}", f"Give it those of {tables.names[0]}.")
+            lacking = sorted(set(logged).difference(table.names))
+            if lacking:
+                raise BadData(f"it has no column {lacking[0]!r}", f"Give it those of {tables.names[0]}.")
             if not known.issuperset(table.names):
                 notes.add(file_name, f"adds columns that are not read: {listed(sorted(set(table.names) - known))}")
             for numbers, cells, decimal in table.chunks(logged, labels):
@@ -238,8 +242,9 @@ def _check_flags(
     for name in columns_of(rows.roles, *FLAG_ROLES, *MASK_ROLES):
         flags = values[name]
         is_blank = np.isnan(flags) & per_row(may_be_blank, flags)
-        for cell in name_cells(name, flags, (flags != 0) & (flags != 1) & ~is_blank, place):
-            raise BadData(f"{cell}, and a flag is 0, 1, true or false")
+        wrong = name_cells(name, flags, (flags != 0) & (flags != 1) & ~is_blank, place)
+        if wrong:
+            raise BadData(f"{wrong[0]}, and a flag is 0, 1, true or false")
     for role in (*FLAG_ROLES, "reward"):
         if role in rows.roles and role not in columns.formulas:
             _single(rows.roles[role][0], values[rows.roles[role][0]], role)

@@ -119,6 +119,13 @@ def test_episode_that_spans_two_appends_terminates_once(cli, form):
     assert sum(column("next/terminated")) == 4
 
 
+def test_export_may_surround_the_stored_rows(cli):
+    log = log_in_form("flags and dates", [4, 4, 5, 5])
+    expected = fingerprint(imported(cli, log))
+    imported(cli, log[7:13]).ok()
+    assert fingerprint(appended(cli, log)) == expected
+
+
 def test_export_that_is_sorted_by_label_may_grow_in_the_middle(cli):
     log = plant([6] * 4)
     expected = fingerprint(imported(cli, log.drop(columns="step")))
@@ -155,6 +162,13 @@ def test_export_that_changes_a_stored_row_is_refused(cli, form):
     log.loc[10, "reward"] = 99
     appended(cli, log).refused("added.csv", "earlier file")
     assert stored().manifest.fingerprint == before
+
+
+@pytest.mark.parametrize("form", ["labels and steps", "a series of ticks"])
+def test_same_rows_rounded_otherwise_are_refused(cli, form):
+    log = log_in_form(form, [6] * 7)
+    imported(cli, log[:20]).ok()
+    appended(cli, log.round(3)).refused("nearly those of an earlier file")
 
 
 def test_same_rows_in_another_format_are_already_held(cli):
