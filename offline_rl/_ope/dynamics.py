@@ -65,10 +65,6 @@ class States:
         for levels, index in zip(self.levels, self.leveled, strict=True):
             levels[: len(values[index])] = values[index]
 
-        # A flag reaches networks as 0 or 1. The model must learn what a rare one does, so it enlarges it.
-        spread = self.normalised(seen[evenly(len(seen), 10_000)]).std(dim=0, correction=0)
-        self.input_gain = (1 / spread.clamp(0.1, 1)).repeat(self.scaler.frames)
-
         self.low, self.high = seen[:, self.continuous].aminmax(dim=0)
         change = (after - before)[:, self.continuous]
         self.change_mean = change.mean(dim=0)
@@ -181,7 +177,7 @@ class Dynamics(nn.Module):
     def inputs(self, observation: Tensor, action: Tensor) -> Tensor:
         if self.data.spaces.discrete:
             action = one_hot(action, self.data.spaces.action_size).to(observation.dtype)
-        return torch.cat([observation * self.states.input_gain, action], dim=-1)
+        return torch.cat([observation, action], dim=-1)
 
     def outcome_inputs(self, inputs: Tensor, before: Tensor, after: Tensor) -> Tensor:
         return torch.cat([inputs, self.states.normalised(after), self.states.change(before, after)], dim=-1)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import offline_rl
+from offline_rl._ope.dynamics import FEWEST_STEPS
 from offline_rl._ope.results import read_estimates
 from offline_rl._runs.run import Run
 from tests.support.commands import SMALL
@@ -124,8 +125,9 @@ def test_report_shows_the_verdicts(cli, browser):
 
 
 @pytest.mark.slow
-def test_rare_change_of_regime_reaches_the_bad_tail():
+def test_rare_change_of_regime_reaches_the_bad_tail(monkeypatch):
     """The log's action follows a flag, which is raised in one episode of ten. A policy that ignores it then pays."""
+    monkeypatch.setattr("offline_rl._ope.dynamics.FEWEST_STEPS", FEWEST_STEPS)  # A rare flag takes the usual fit.
     rng = np.random.default_rng(0)
     logs = []
     for number in range(200):
