@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from offline_rl._core.batch import Rows, as_tensordict
 from offline_rl._core.errors import OfflineRLError
@@ -18,6 +19,7 @@ from offline_rl._policy.files import load_weights, weights_of
 from offline_rl._train.prioritised import prioritised_losses
 from offline_rl.algorithms.base import Algorithm, CriticAlgorithm, Losses, Metrics
 
+_ADAM_OPTIONS = ("lr", "weight_decay", "eps", "amsgrad", "maximize", "fused", "capturable", "decoupled_weight_decay")
 Switches = dict[str, list[str]]
 """The names of the weights that are `frozen`, and of the modules that are `evaluating`."""
 
@@ -120,7 +122,7 @@ class Updater:
     def _step(self) -> None:
         if self.algorithm.settings.max_gradient_norm is not None:
             self._clip_gradients(self.algorithm.settings.max_gradient_norm)
-        self.optimiser.step()
+        _step_optimiser(self.optimiser)
 
     def _clip_gradients(self, limit: float) -> None:
         """In a population, each member's are scaled apart."""
@@ -187,6 +189,33 @@ def add_part(metrics: Metrics, part: Losses) -> Tensor | None:
         metrics[name] = metrics[name] + value.detach() if name in metrics else value.detach()
     losses = list(part[0].values())
     return torch.stack(losses).sum() if len(losses) > 1 else next(iter(losses), None)
+
+
+def _step_optimiser(optimiser: torch.optim.Optimizer) -> None:
+    """A plain Adam steps through torch's functional form. The Python around `step` would slow a small BC by 15%."""
+    groups = optimiser.param_groups
+    weights = [[weight for weight in group["params"] if weight.grad is not None] for group in groups]
+    states = [[optimiser.state[weight] for weight in trained] for trained in weights]
+    has_hooks = optimiser._optimizer_step_pre_hooks or optimiser._optimizer_step_post_hooks
+    is_plain = type(optimiser) is torch.optim.Adam and not has_hooks and not any(group["amsgrad"] for group in groups)
+    if not (is_plain and all(map(all, states))):  # The optimiser makes a weight's state at its first step.
+        optimiser.step()
+        return
+    for group, trained, state in zip(groups, weights, states, strict=True):
+        means, squares, counts = ([entry[key] for entry in state] for key in ("exp_avg", "exp_avg_sq", "step"))
+        beta1, beta2 = group["betas"]
+        options = {key: group[key] for key in _ADAM_OPTIONS}
+        adam(
+            trained,
+            [weight.grad for weight in trained],
+            means,
+            squares,
+            [],
+            counts,
+            beta1=beta1,
+            beta2=beta2,
+            **options,
+        )
 
 
 def _descend(loss: Tensor | None) -> None:
