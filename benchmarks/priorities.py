@@ -16,13 +16,20 @@ from torchrl.data import PrioritizedSampler, TensorStorage
 
 from offline_rl.samplers import PERSampler
 
-SIZE, BATCH_SIZE, ALPHA, BETA, ROUNDS, CALLS = 10**6, 256, 0.6, 0.4, 21, 100
-FIRST, NEW = torch.rand(SIZE) + 0.01, torch.rand(BATCH_SIZE) + 0.01
+SIZE = 10**6
+BATCH_SIZE = 256
+ALPHA = 0.6
+BETA = 0.4
+ROUNDS = 21
+CALLS = 100
+FIRST = torch.rand(SIZE) + 0.01
+NEW = torch.rand(BATCH_SIZE) + 0.01
 
 
 def with_python() -> Callable[[], object]:
     """Sums only, in a list: the usual one keeps a second tree, of minima, and is slower."""
-    leaves, new = 1 << SIZE.bit_length(), NEW.tolist()
+    leaves = 1 << SIZE.bit_length()
+    new = NEW.tolist()
     tree = [0.0] * leaves + (FIRST**ALPHA).tolist() + [0.0] * (leaves - SIZE)
     for node in reversed(range(1, leaves)):
         tree[node] = tree[2 * node] + tree[2 * node + 1]
@@ -32,7 +39,8 @@ def with_python() -> Callable[[], object]:
         while node < leaves:
             node *= 2
             if mass >= tree[node]:
-                mass, node = mass - tree[node], node + 1
+                mass = mass - tree[node]
+                node = node + 1
         return node
 
     def step() -> list[float]:

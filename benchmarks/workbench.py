@@ -14,8 +14,11 @@ from offline_rl._core.files import write_json
 from offline_rl._core.locks import file_lock
 
 RECORD = Path(__file__).absolute().parent.parent / "datasets" / "record.py"
-MEDIUM, MIXED = "local/hopper/medium-v0", "local/hopper/mixed-v0"
-CARTPOLE, BREAKOUT, PENDULUM = "local/cartpole-v0", "local/breakout-v0", "local/pendulum-v0"
+MEDIUM = "local/hopper/medium-v0"
+MIXED = "local/hopper/mixed-v0"
+CARTPOLE = "local/cartpole-v0"
+BREAKOUT = "local/breakout-v0"
+PENDULUM = "local/pendulum-v0"
 HOPPER_POLICIES = {MEDIUM: "medium", MIXED: "weak strong"}
 MINATAR = "batch_size=32 hidden_width=128 critic_layers=1 n_step=3"
 # Each of these datasets is all that an online run with seed 0 saw.
@@ -60,7 +63,9 @@ class Workbench:
         parser.add_argument("--only", default="", metavar="TEXT", help="rows that hold this text")
         parser.add_argument("--outside", type=Path, metavar="FOLDER", help="holds the files that others published")
         self.arguments = args = parser.parse_args()
-        self.folder, self.only, self.pool = args.folder.absolute(), args.only, ThreadPoolExecutor(args.parallel)
+        self.folder = args.folder.absolute()
+        self.only = args.only
+        self.pool = ThreadPoolExecutor(args.parallel)
         os.environ["MINARI_DATASETS_PATH"], os.environ["OFFLINE_RL_HOME"] = (
             str(self.folder / n) for n in ("minari", "home")
         )
@@ -79,7 +84,8 @@ class Workbench:
     def run(self, dataset: str | None, arguments: str, seed: int) -> Path:
         """`arguments` follow `offline-rl train`; any after ` + ` go to `offline-rl finetune` on that run."""
         name = f"{dataset or 'online'} {arguments}".replace("/", "-").replace(" ", "_")
-        path, (first, plus, second) = self.folder / "runs" / name / f"seed{seed}", arguments.partition(" + ")
+        path = self.folder / "runs" / name / f"seed{seed}"
+        (first, plus, second) = arguments.partition(" + ")
         with file_lock(self.folder / "locks" / f"{name}-{seed}"):
             if path.exists():
                 offline_rl("resume", path)

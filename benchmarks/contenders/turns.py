@@ -12,7 +12,11 @@ import torch
 NAME, VARIANT, DEVICE = sys.argv[1:]
 KIND, _, ALGORITHM = NAME.rpartition("-")
 KIND = KIND or ("discrete" if ALGORITHM == "dqn" else "continuous")
-BATCH_SIZE, WIDTH, LAYERS, PROPOSALS, LOG_EVERY = 256, 256, 2, 10, 100
+BATCH_SIZE = 256
+WIDTH = 256
+LAYERS = 2
+PROPOSALS = 10
+LOG_EVERY = 100
 CRITICS, SEQUENCES, SEQUENCE_LENGTH = 10, 16, 64  # For SAC-N, and for Dreamer.
 
 # Libraries print to stdout, so the answers keep a copy of it to themselves.
@@ -26,7 +30,8 @@ def logged(update: Callable[[], dict]) -> Callable[[], None]:
 
     def step() -> None:
         nonlocal steps
-        metrics, steps = update(), steps + 1
+        metrics = update()
+        steps = steps + 1
         if steps % LOG_EVERY == 0:
             with Path(f"metrics-{os.getpid()}.jsonl").open("a") as file:
                 print(json.dumps({name: float(value) for name, value in metrics.items()}), file=file)
@@ -42,7 +47,8 @@ def serve(step: Callable[[], int | None]) -> None:
     for _ in range(5 if DEVICE == "cpu" else 50):
         step()
     for line in sys.stdin:
-        count, start = 0, time.perf_counter()
+        count = 0
+        start = time.perf_counter()
         while time.perf_counter() - start < float(line):
             count += step() or 1
         if DEVICE != "cpu":

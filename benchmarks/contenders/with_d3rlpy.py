@@ -6,7 +6,9 @@ from d3rlpy import algos, models
 from turns import BATCH_SIZE, CRITICS, DEVICE, KIND, LAYERS, NAME, PROPOSALS, WIDTH, logged, serve
 
 arrays = np.load(f"{KIND}.npz")
-terminated, done, observations = arrays["next/terminated"][:, 0], arrays["next/done"][:, 0], arrays["observation"]
+terminated = arrays["next/terminated"][:, 0]
+done = arrays["next/done"][:, 0]
+observations = arrays["observation"]
 observations = np.ascontiguousarray(observations.transpose(0, 3, 1, 2)) if KIND == "pixel" else observations
 dataset = d3rlpy.dataset.MDPDataset(
     observations, arrays["action"], arrays["next/reward"], terminated, timeouts=done & ~terminated

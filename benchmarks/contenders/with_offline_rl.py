@@ -37,7 +37,8 @@ Run.is_online = False
 grid = [
     resolve(ALGORITHM, overrides | {"seed": seed}, presets=presets) for seed in range(int(overrides.pop("members", 1)))
 ]
-runs, device = [Run.create(new_run_path(one), one, store.manifest) for one in grid], choose_device(DEVICE)
+runs = [Run.create(new_run_path(one), one, store.manifest) for one in grid]
+device = choose_device(DEVICE)
 with configure_torch(device, choose_threads(None), grid[0].precision):
     data = TrainingData(store, grid[0], held_out_count=0)
     learners = [Learner(run, run.algorithm(), data, choose_device("cpu")) for run in runs]

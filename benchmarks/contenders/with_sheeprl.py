@@ -18,7 +18,8 @@ data["is_first"] = torch.from_numpy(arrays["next/done"]).roll(1).float().to(DEVI
 words = ["exp=dreamer_v3_5", "algo=dreamer_v3_5_1M", "algo.replay_context=0", "algo.compile.enabled=False"]
 with hydra.initialize_config_module("sheeprl.configs", version_base="1.3"):
     composed = hydra.compose("config", [*words, "algo.cnn_keys.encoder=[]", "algo.mlp_keys.encoder=[state]"])
-config, fabric = dotdict(OmegaConf.to_container(composed, resolve=True)), Fabric(accelerator=DEVICE, devices=1)
+config = dotdict(OmegaConf.to_container(composed, resolve=True))
+fabric = Fabric(accelerator=DEVICE, devices=1)
 space = gym.spaces.Dict({"state": gym.spaces.Box(-np.inf, np.inf, data["state"].shape[1:])})
 actions = data["actions"].shape[1:]
 *trained, slow_critic, _ = dreamer.build_agent(fabric, actions, True, config, space)

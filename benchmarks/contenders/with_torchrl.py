@@ -41,13 +41,14 @@ gaussian = ProbabilisticActor(
 categorical = ProbabilisticActor(
     head(actions, ["logits"]), ["logits"], distribution_class=torch.distributions.Categorical
 )
-plain, greedy = (
-    head(actions, ["action"], torch.nn.Tanh()),
-    QValueActor(mlp(states, actions), action_space="categorical"),
-)
-critic, value = ValueOperator(mlp(states + actions, 1), ["observation", "action"]), head(1, ["state_value"])
-squared, discrete = {"loss_function": "l2"}, {"action_space": "categorical"}
-soft, implicit = squared | {"target_entropy": -actions}, squared | {"expectile": 0.7, "temperature": 3}
+plain = head(actions, ["action"], torch.nn.Tanh())
+greedy = QValueActor(mlp(states, actions), action_space="categorical")
+critic = ValueOperator(mlp(states + actions, 1), ["observation", "action"])
+value = head(1, ["state_value"])
+squared = {"loss_function": "l2"}
+discrete = {"action_space": "categorical"}
+soft = squared | {"target_entropy": -actions}
+implicit = squared | {"expectile": 0.7, "temperature": 3}
 loss = {
     "cql": lambda: objectives.CQLLoss(gaussian, critic, min_q_weight=10, num_random=PROPOSALS, **soft),
     "iql": lambda: objectives.IQLLoss(gaussian, critic, value, **implicit),

@@ -35,13 +35,15 @@ class AWAC(CriticAlgorithm):
         return self.target_critics(observation, action).amin(dim=0)
 
     def losses(self, batch: TensorDict, noise: Random) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        observation, action = batch["observation"], batch["action"]
+        observation = batch["observation"]
+        action = batch["action"]
         losses, metrics = self.td_losses(batch, noise)
 
         # The actor imitates each logged action, more so where the critics rate it above the policy's own.
         with torch.no_grad():
-            own_action = self.actor.sample(observation, noise).clamp(-1, 1)
-            logged_q, own_q = (self.critics(observation, one).amin(dim=0) for one in (action, own_action))
-            weight = ((logged_q - own_q) / self.settings.temperature).exp().clamp(max=self.settings.max_weight)
+            policy_action = self.actor.sample(observation, noise).clamp(-1, 1)
+            logged_q = self.critics(observation, action).amin(dim=0)
+            policy_q = self.critics(observation, policy_action).amin(dim=0)
+            weight = ((logged_q - policy_q) / self.settings.temperature).exp().clamp(max=self.settings.max_weight)
         losses["actor_loss"] = -(weight * self.actor.log_prob(observation, action)).mean()
         return losses, metrics | {"advantage_weight": weight.mean()}

@@ -20,7 +20,9 @@ class TorchRLTD3BC(TorchRLAlgorithm):
     settings: TorchRLSettings
 
     def build(self) -> tuple[TD3BCLoss, TensorDictModule]:
-        settings, states, actions = self.settings, self.spaces.observation_size, self.spaces.action_size
+        settings = self.settings
+        states = self.spaces.observation_size
+        actions = self.spaces.action_size
 
         def mlp(inputs: int, outputs: int, layers: int) -> MLP:
             return MLP(inputs, outputs, num_cells=[settings.hidden_width] * layers, activation_class=nn.ReLU)

@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 from offline_rl._auto.survey import Survey
 from offline_rl._settings.registry import RegisteredAlgorithm
 
-ROWS_AN_UPDATE, FEWEST_STEPS, MOST_STEPS = 50, 4000, 20_000
+ROWS_AN_UPDATE = 50
+FEWEST_STEPS = 4000
+MOST_STEPS = 20_000
 FLOW_FACTOR = 4
-USUAL_HORIZON, SHORTEST_HORIZON, LONGEST_HORIZON = 100, 10, 500
+USUAL_HORIZON = 100
+SHORTEST_HORIZON = 10
+LONGEST_HORIZON = 500
 SPARSE_SHARE = 0.9
 TARGET_RATE = 0.05
 VALUE_SIZE = 30
-FEWEST_EPISODES, FEWEST_ROWS = 50, 20_000
+FEWEST_EPISODES = 50
+FEWEST_ROWS = 20_000
 _OUR_SETTINGS = "offline_rl.algorithms.", "offline_rl._settings.schema"
 
 
@@ -31,8 +36,10 @@ class Closeness(NamedTuple):
     distillation_weight: float
 
 
-CLONING, CLOSELY = Closeness(0.1, 0.01, 0.3, 100), Closeness(0.3, 1, 0.3, 1)
-MODERATELY, FREELY = Closeness(1, 3, 0.3, 0.03), Closeness(2, 300, 0.1, 0.003)
+CLONING = Closeness(0.1, 0.01, 0.3, 100)
+CLOSELY = Closeness(0.3, 1, 0.3, 1)
+MODERATELY = Closeness(1, 3, 0.3, 0.03)
+FREELY = Closeness(2, 300, 0.1, 0.003)
 
 
 def choices_for(entry: RegisteredAlgorithm, survey: Survey, replaces_rewards: bool = False) -> list[Choice]:
@@ -118,15 +125,20 @@ def _critics(survey: Survey, discount: float) -> Choice:
 def _closeness(survey: Survey) -> Choice:
     spread = f"Returns vary by {survey.return_spread:.0%} of their size"
     if survey.episodes < FEWEST_EPISODES and survey.transitions < FEWEST_ROWS and not survey.is_random:
-        level, reason = CLONING, f"{survey.episodes} episodes are too few to trust a critic: all but clone the log."
+        level = CLONING
+        reason = f"{survey.episodes} episodes are too few to trust a critic: all but clone the log."
     elif survey.is_random:
-        level, reason = FREELY, "Every action was tried everywhere: follow the critic, not the log."
+        level = FREELY
+        reason = "Every action was tried everywhere: follow the critic, not the log."
     elif survey.is_deterministic:
-        level, reason = CLOSELY, "The log hardly shows what other actions do: follow it closely."
+        level = CLOSELY
+        reason = "The log hardly shows what other actions do: follow it closely."
     elif survey.is_narrow:
-        level, reason = CLOSELY, f"{spread}, as with one policy: follow the log closely."
+        level = CLOSELY
+        reason = f"{spread}, as with one policy: follow the log closely."
     else:
-        level, reason = MODERATELY, f"{spread}: prefer the log's better actions, and stay among them."
+        level = MODERATELY
+        reason = f"{spread}: prefer the log's better actions, and stay among them."
     values = {
         "normalize_advantages": True,
         "inverse_temperature": level.inverse_temperature,

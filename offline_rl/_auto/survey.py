@@ -9,11 +9,15 @@ import numpy as np
 from offline_rl._schema.spaces import SpaceField, choices_of, is_discrete, numeric
 from offline_rl._store.store import STEPS, Store, column_names
 
-ROWS, FEATURES, MOST_INPUTS, MOST_IMAGE_ROWS = 6000, 128, 256, 1000
+ROWS = 6000
+FEATURES = 128
+MOST_INPUTS = 256
+MOST_IMAGE_ROWS = 1000
 MOST_REWARDS = 2**22
 MOST_CODES = 64
 # Actions count as random below this predictability, and above this variety.
-RANDOM_PREDICTABILITY, RANDOM_VARIETY = 0.1, 0.5
+RANDOM_PREDICTABILITY = 0.1
+RANDOM_VARIETY = 0.5
 LEAST_VARIETY = 0.05
 LEAST_RETURN_SPREAD = 0.25
 

@@ -36,7 +36,8 @@ def splitmix64(state):
 def test_random_numbers_are_splitmix64s_for_each_key():
     assert next(splitmix64(0)) == 0xE220A8397B1DCDAF  # The published first output.
     random = Stream([5, 2**63 + 9]).at(3)
-    whole, fractions = random.integers(2**40, 2, 3).flatten(1), random.uniform(4)
+    whole = random.integers(2**40, 2, 3).flatten(1)
+    fractions = random.uniform(4)
     for member, seed in enumerate([5, 2**63 + 9]):
         outputs = splitmix64(seed + 3 * NUMBERS_PER_UPDATE * 0x9E3779B97F4A7C15)
         assert whole[member].tolist() == [next(outputs) % 2**40 for _ in range(6)]
@@ -49,7 +50,8 @@ def test_random_numbers_have_their_distributions():
     assert stats.kstest(random.normal(50_000), "norm").pvalue > 0.001
     assert stats.kstest(random.uniform(50_000, low=-1, high=3), "uniform", (-1, 4)).pvalue > 0.001
     counts = random.categorical(torch.tensor([0.1, 0, 0.6, 0.3]).expand(50_000, 4)).bincount()
-    assert counts[1] == 0 and stats.chisquare(counts[[0, 2, 3]], [5000, 30_000, 15_000]).pvalue > 0.001
+    assert counts[1] == 0
+    assert stats.chisquare(counts[[0, 2, 3]], [5000, 30_000, 15_000]).pvalue > 0.001
     assert abs(np.corrcoef(*(Stream(7).at(update).normal(50_000) for update in (0, 1)))[0, 1]) < 0.02
 
 
@@ -69,7 +71,8 @@ def test_targets_move_by_the_stated_fraction_and_every_weight_trains(name, discr
 
 @pytest.mark.parametrize("name", ["td3bc", "rebrac"])
 def test_actor_and_targets_wait_for_every_second_update(name):
-    algorithm, moved = oracle.build(name), []
+    algorithm = oracle.build(name)
+    moved = []
     update = oracle.updater_of(algorithm)
     for number in (1, 2, 3, 4):
         before = copy.deepcopy(weights_of(algorithm))
@@ -82,8 +85,10 @@ def test_actor_and_targets_wait_for_every_second_update(name):
 
 
 def test_gradient_clipping_equals_torchs():
-    ours, theirs = oracle.build("iql", max_gradient_norm=0.01), oracle.build("iql")
-    update, batch = oracle.updater_of(ours), oracle.batches()[0]
+    ours = oracle.build("iql", max_gradient_norm=0.01)
+    theirs = oracle.build("iql")
+    update = oracle.updater_of(ours)
+    batch = oracle.batches()[0]
     oracle.backward(theirs, batch, [])
     assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.01) > 0.1
 

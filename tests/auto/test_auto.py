@@ -35,7 +35,8 @@ def write_log(
     name=ID, noise=0.1, spread=1.0, scale=1.0, steps=20, episodes=60, end="terminated", sparse=False, early_end=False
 ):
     """The action is half of the first observed number plus noise, or with `noise` None, uniform."""
-    rng, logs = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    logs = []
     for _ in range(episodes):
         seen = rng.uniform(-1, 1, (steps + 1, 2))
         actions = (
@@ -101,10 +102,14 @@ def test_every_offline_form_trains_with_it_prints_its_reasons_and_stores_plain_v
     dataset = record_random("CartPole-v1") if discrete else write_log()
     said = cli("train", name, "--dataset", dataset, *AUTO, "steps=2", "eval_episodes=0", "--out", RUN).ok().err
     stored = yaml.safe_load((RUN / "config.yaml").read_text())
-    assert "do nothing" not in said and "Sized for" in said and "steps=" not in said
+    assert "do nothing" not in said
+    assert "Sized for" in said
+    assert "steps=" not in said
     for key in Run.open(RUN).record.automatic:
-        assert f" {key}=" in said and stored[key] != "auto"
-    assert stored["steps"] == 2 and stored["hidden_width"] == 64
+        assert f" {key}=" in said
+        assert stored[key] != "auto"
+    assert stored["steps"] == 2
+    assert stored["hidden_width"] == 64
 
 
 def test_later_layers_win_and_mistakes_are_named_before_any_fetch(cli):
@@ -131,16 +136,15 @@ def test_it_is_one_method_across_datasets_in_a_sweep_and_in_a_study(cli):
 
 
 def test_normalised_advantages_are_free_of_the_scale():
-    algorithm, advantage = (
-        oracle.build("iql", normalize_advantages=True, inverse_temperature=2),
-        torch.tensor([-1.0, 3]),
-    )
+    algorithm = oracle.build("iql", normalize_advantages=True, inverse_temperature=2)
+    advantage = torch.tensor([-1.0, 3])
     for scale in (1e-3, 1e3):
         torch.testing.assert_close(algorithm.advantage_weight(scale * advantage), torch.tensor([-1.0, 3]).exp())
 
 
 def test_cloning_term_adds_the_distance_to_cqls_actor_loss():
-    batch, losses = oracle.batches()[0], []
+    batch = oracle.batches()[0]
+    losses = []
     for weight in (None, 7):
         algorithm = oracle.build("cql", cloning_weight=weight)
         losses.append(oracle.backward(algorithm, batch, oracle.drawn_noise(algorithm, batch))["actor_loss"])
@@ -166,7 +170,8 @@ def test_bounded_targets_follow_each_members_discount_and_scale(cli):
     assert "in a population of 3" in found.err
     for result, horizon in zip(found.json(), (2, 4, 10), strict=True):
         batch = oracle.as_tensordict(learner_of(Run.open(Path(result["run"]))).data.batch(torch.arange(3)))
-        discount, target = 1 - 1 / horizon, backup(batch, torch.tensor([1e6, -1e6, 1e6]))
+        discount = 1 - 1 / horizon
+        target = backup(batch, torch.tensor([1e6, -1e6, 1e6]))
         assert target.tolist() == pytest.approx([11 + discount * 21 * horizon, 21 - discount * 69, -69])
 
 
@@ -182,7 +187,8 @@ def test_official_family_is_told_of_its_recipe_until_it_is_used(cli, name, prese
 
 def test_iqls_published_recipe_is_doubted_on_narrow_data_only(cli):
     warned, quick = (cli("train", "iql", *TINY, "steps=1", *words).ok().err for words in ([], ["--preset", "quick"]))
-    assert "known to fail" in warned.partition("Training iql")[0] and "--preset auto" in warned
+    assert "known to fail" in warned.partition("Training iql")[0]
+    assert "--preset auto" in warned
     assert "known to fail" not in quick + cli("train", "iql", "--dataset", write_log(), *SMALL, "steps=1").ok().err
 
 
@@ -222,7 +228,8 @@ def test_collapse_is_told_from_noise_and_shown_in_status_and_the_report(cli, ret
 def test_train_flags_a_collapse_as_it_happens_and_at_its_end(cli, monkeypatch):
     monkeypatch.setattr("offline_rl._runs.collapse.FEWEST_UPDATES", 1)
     result = cli("train", "iql", *TINY, "steps=2", "eval_every=1").ok()
-    assert result.err.count("has collapsed") == 1 and "It has collapsed: its return is" in result.out
+    assert result.err.count("has collapsed") == 1
+    assert "It has collapsed: its return is" in result.out
 
 
 def test_a_users_own_setting_is_left_alone_whatever_its_name():
@@ -233,4 +240,5 @@ def test_a_users_own_setting_is_left_alone_whatever_its_name():
         settings: Settings
 
     settings, automatic = resolve_on_data(Mine, {"dataset": write_log()}, ["auto"])
-    assert (settings.expectile, settings.hidden_width) == (5, 64) and "expectile" not in automatic
+    assert (settings.expectile, settings.hidden_width) == (5, 64)
+    assert "expectile" not in automatic

@@ -53,7 +53,8 @@ def test_stopped_runs_go_on_and_report(cli, released):
     assert seen["steps"] == expected["env_steps"]
     for name in ("offline", "online"):
         result = cli("resume", name, "--json")
-        assert "Resuming at update 4" in result.err and result.json()["step"] == 8
+        assert "Resuming at update 4" in result.err
+        assert result.json()["step"] == 8
     cli("report", "offline", "online").ok()
     assert "Estimated from the data" in Path("report.html").read_text()
 
@@ -111,7 +112,8 @@ def test_sweep_is_found_in_its_default_folder(cli, released):
 
 
 def test_names_arguments_and_flags_stay():
-    signatures, flags = surface.signatures(), surface.flags()
+    signatures = surface.signatures()
+    flags = surface.flags()
     for name, arguments in SURFACE["signatures"].items():
         # A new argument may only be a keyword with a default.
         assert [one for one in signatures[name] if one in arguments or one[1] != "KEYWORD_ONLY"] == arguments

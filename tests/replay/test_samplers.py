@@ -29,9 +29,12 @@ SCORES = torch.tensor([0.1, 3, 0.5, 1, 8, 0.02, 2, 1])
 
 @given(size=st.sampled_from([1, 17, 4096, 4097, 70_001]), seed=st.integers(0, 999))
 def test_tree_draws_what_a_cumulative_sum_does(size, seed):
-    rng, tree, plain = np.random.default_rng(seed), SumTree(size), np.zeros(size)
+    rng = np.random.default_rng(seed)
+    tree = SumTree(size)
+    plain = np.zeros(size)
     for _ in range(3):
-        positions, values = rng.integers(size, size=200), 10 ** rng.uniform(-6, 6, 200)
+        positions = rng.integers(size, size=200)
+        values = 10 ** rng.uniform(-6, 6, 200)
         tree.set(positions, values)
         plain[positions] = values
     uniforms = rng.random(300)
@@ -145,8 +148,11 @@ def test_laber_mean_gradient_averages_to_the_uniform_one(name, discrete, sampler
 
 
 def test_per_gradient_at_full_correction_averages_to_the_uniform_one():
-    algorithm, (batch, _), rng = oracle.build("td3bc", sampler="per"), oracle.batches(), np.random.default_rng(0)
-    expected, draws = without_backup_noise(algorithm, batch), []
+    algorithm = oracle.build("td3bc", sampler="per")
+    (batch, _) = oracle.batches()
+    rng = np.random.default_rng(0)
+    expected = without_backup_noise(algorithm, batch)
+    draws = []
     for _ in range(2):
         (priorities := Priorities(ROWS, 0.6)).update(np.arange(ROWS), rng.uniform(0.1, 5, ROWS))
         draws.append(priorities.draw((np.arange(50_000) + 0.5) / 50_000, ROWS, importance_exponent=1))
@@ -167,7 +173,9 @@ class TorchCritic(nn.Module):
 
     def __init__(self, critics, member):
         super().__init__()
-        self.encoder, self.body, self.spaces = critics.encoder, oracle.Plain(critics.body, member), critics.spaces
+        self.encoder = critics.encoder
+        self.body = oracle.Plain(critics.body, member)
+        self.spaces = critics.spaces
 
     def forward(self, observation, action):
         features = self.encoder(observation[None])[0] if self.encoder else observation
@@ -205,7 +213,8 @@ def test_ger_scores_equal_torch_funcs_gradient_norms(name, discrete, images):
 def test_gradient_norms_of_a_users_network():
     torch.manual_seed(0)
     layers = nn.Conv2d(2, 3, 3, 2, padding=1), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(27, 4, bias=False)
-    network, images = nn.Sequential(*layers).double(), torch.randn(6, 2, 5, 5, dtype=torch.float64)
+    network = nn.Sequential(*layers).double()
+    images = torch.randn(6, 2, 5, 5, dtype=torch.float64)
     expected = torch_func_norms(network, lambda call, image: call(image[None]).square().sum(), images)
     assert_same(gradient_norms(network, lambda: network(images).square().sum(1)), expected)
     for other in (network.append(nn.LayerNorm(4).double()), nn.Sequential(*layers, *[nn.Linear(4, 4).double()] * 2)):
@@ -215,7 +224,8 @@ def test_gradient_norms_of_a_users_network():
 
 @pytest.mark.parametrize(("name", "discrete"), oracle.WITH_CRITIC)
 def test_a_sampler_takes_the_td_term_and_leaves_the_rest_on_uniform_rows(name, discrete):
-    (batch, _), found = oracle.batches(discrete=discrete), []
+    (batch, _) = oracle.batches(discrete=discrete)
+    found = []
     for sampler in ("uniform", "per"):
         algorithm = oracle.build(name, discrete, sampler=sampler)
         noise = oracle.drawn_noise(algorithm, batch)
@@ -234,7 +244,9 @@ def test_offline_priorities_start_from_a_pass_over_the_data_and_follow_the_error
     learner = learner_of(run)
     learner.update(learner.step + 1)
     first, second = (priorities.tree.leaves.copy() for priorities in learner.sampler.pools[0].priorities)
-    assert first.argmax() == second.argmax() == 7 and first.all() and not np.array_equal(first, second)
+    assert first.argmax() == second.argmax() == 7
+    assert first.all()
+    assert not np.array_equal(first, second)
     for _ in range(5):
         learner.update(learner.step + 1)
     assert 0 < (learner.sampler.pools[0].priorities[0].tree.leaves != first).sum() <= 20

@@ -27,10 +27,12 @@ def played(episodes, spec, size=100):
     observations = ObservationScaler([SpaceField(kind="box", shape=(2,))])
     actions = ActionScaler([SpaceField(kind="box", shape=(1,), low=(-1,), high=(1,))])
     options = BatchOptions(0.5, n_step=spec.chunk, longest_n_step=spec.chunk, spec=spec)
-    experience, steps = OnlineBuffer(Scalers(observations, actions), options, size, Path(tempfile.gettempdir())), []
+    experience = OnlineBuffer(Scalers(observations, actions), options, size, Path(tempfile.gettempdir()))
+    steps = []
     for number, (length, terminates) in enumerate(episodes):
         for t in range(length):
-            ends, row = t == length - 1, len(steps)
+            ends = t == length - 1
+            row = len(steps)
             steps.append(
                 Step(
                     [[number, t]],
@@ -77,8 +79,10 @@ def test_chunk_holds_the_next_actions_and_next_spans_them():
 
 
 def test_chunked_cloning_leaves_out_padding_and_takes_each_chunk_in_turn():
-    algorithm, seen = oracle.build("bc", action_chunk=2), oracle.batches()[0]["observation"]
-    chunks, mask = algorithm.actor(seen).detach(), torch.tensor([[True, True]] * 4 + [[True, False]] * 5)
+    algorithm = oracle.build("bc", action_chunk=2)
+    seen = oracle.batches()[0]["observation"]
+    chunks = algorithm.actor(seen).detach()
+    mask = torch.tensor([[True, True]] * 4 + [[True, False]] * 5)
     batch = as_tensordict(
         {"observation": seen, "action": chunks + torch.tensor([1, 1, 1, 3, 3, 3]), "chunk_mask": mask}
     )
@@ -107,7 +111,8 @@ def test_notes_stay_with_their_rows_until_the_ring_replaces_them():
     sampler.admit(np.array([9 % 6]))
     (restored := RememberingSampler([Pool(data, 50, 6)], spec)).restore(sampler.state())
     second = restored.uniform(oracle.random(1))
-    assert torch.equal(second["notes"], second["reward"] * (second["reward"] != 77)) and 77 in second["reward"]
+    assert torch.equal(second["notes"], second["reward"] * (second["reward"] != 77))
+    assert 77 in second["reward"]
 
 
 def test_new_experience_is_drawn_by_priority_and_weights_undo_that():

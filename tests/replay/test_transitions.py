@@ -24,7 +24,8 @@ from tests.support.oracle import random
 
 
 def transitions(spec=None, **overrides):
-    store, settings = fetch(ID), resolve("iql", overrides)
+    store = fetch(ID)
+    settings = resolve("iql", overrides)
     columns = Columns.of(store)
     scalers = fit_scalers(store.manifest, columns, None, settings.frame_stack, settings.normalize_observations)
     return Transitions(columns, scalers, BatchOptions.of(settings, store.manifest, spec or BatchSpec()))
@@ -90,7 +91,8 @@ def test_rows_are_drawn_uniformly():
     seed=st.integers(0, 99),
 )
 def test_stacks_and_sums_equal_a_walk_along_each_episode(lengths, n_step, frames, size, seed):
-    rng, gamma = np.random.default_rng(seed), 0.5
+    rng = np.random.default_rng(seed)
+    gamma = 0.5
     logs = [
         {
             "observations": {"eye": rng.integers(0, 256, (n + 1, 2, 3), np.uint8), "x": rng.normal(size=(n + 1, 1))},
@@ -107,7 +109,8 @@ def test_stacks_and_sums_equal_a_walk_along_each_episode(lengths, n_step, frames
     spec = BatchSpec(fields=("next", "next_action", "return_to_go"))
     options = {"discount": gamma, "n_step": n_step, "reward_scale": 2, "reward_shift": 1}
     stored = transitions(spec, frame_stack=frames, normalize_observations=False, **options)
-    online, expected = OnlineBuffer(stored.scalers, stored.options, size, Path("experience")), []
+    online = OnlineBuffer(stored.scalers, stored.options, size, Path("experience"))
+    expected = []
 
     def seen(log, t):
         times = [max(t - back, 0) for back in reversed(range(frames))]
@@ -115,7 +118,8 @@ def test_stacks_and_sums_equal_a_walk_along_each_episode(lengths, n_step, frames
         return np.concatenate([log["observations"]["x"][times, 0], pixels.ravel()])
 
     for n, log in zip(lengths, logs, strict=True):
-        rewards, terminates = 2 * log["rewards"] + 1, log["end"] == "terminated"
+        rewards = 2 * log["rewards"] + 1
+        terminates = log["end"] == "terminated"
         for t in range(n):
             stop = min(t + n_step, n)
             reward, to_go = (rewards[t:end] @ gamma ** np.arange(end - t) for end in (stop, n))
@@ -148,7 +152,9 @@ def test_ring_buffer_stays_its_size_and_resumes_from_its_newest_files(monkeypatc
     ring = OnlineBuffer(stored.scalers, stored.options, 40, Path("experience"))
     for row in range(2000):
         ring.add(Step([np.float32([row, 0])], [np.float32([0])], row, row % 3 == 2, False, [np.float32([row + 1, 0])]))
-    assert len(ring.columns.reward) == 40 and len(ring.columns.following[0]) <= 32 and len(ring._unsaved) < 50
+    assert len(ring.columns.reward) == 40
+    assert len(ring.columns.following[0]) <= 32
+    assert len(ring._unsaved) < 50
     ring.save()
     for path in sorted(Path("experience").iterdir())[1:-3]:
         path.write_bytes(b"not read")
@@ -167,7 +173,8 @@ def test_windows_stay_in_their_episode_and_mask_the_rest():
 
     batch = as_tensordict(transitions(spec, normalize_observations=False).batch(torch.tensor([0, 2, 5])))
 
-    assert batch.batch_size == (3, 3) and batch["next", "reward"].shape == (3, 3, 1)
+    assert batch.batch_size == (3, 3)
+    assert batch["next", "reward"].shape == (3, 3, 1)
     assert batch["mask"].tolist() == [[1, 1, 1], [1, 1, 0], [1, 0, 0]]
     assert batch["observation"][batch["mask"]].tolist() == [[0, 0], [0, 1], [0, 2], [0, 2], [0, 3], [1, 1]]
     real = batch[batch["mask"]]
@@ -189,7 +196,8 @@ def test_goals_come_from_where_they_were_declared():
     assert (episodes == 1).float().mean().item() == pytest.approx(0.15, abs=0.01)
     shares = [((episodes == 0) & (times == 10 + ahead)).float().mean().item() - 0.3 / 400 for ahead in range(4)]
     assert shares == pytest.approx([0.2, 0.5 * 0.25, 0.5 * 0.25 * 0.75, 0.5 * 0.25 * 0.75**2], abs=0.01)
-    assert not batch["later"][:, 0].any() and batch["later"][:, 1].unique().tolist() == list(range(11, 200))
+    assert not batch["later"][:, 0].any()
+    assert batch["later"][:, 1].unique().tolist() == list(range(11, 200))
 
 
 def test_nothing_reaches_across_a_dropped_transition():
@@ -206,7 +214,8 @@ def test_nothing_reaches_across_a_dropped_transition():
 
 
 def test_a_sparse_episode_that_never_succeeds_has_the_return_of_failing_for_ever():
-    rewards, terminated = torch.tensor([-5.0, -5, -5, -5, 5, 1, 1]), torch.tensor([0, 0, 0, 0, 1, 0, 1]).bool()
+    rewards = torch.tensor([-5.0, -5, -5, -5, 5, 1, 1])
+    terminated = torch.tensor([0, 0, 0, 0, 1, 0, 1]).bool()
     found = returns_to_go(rewards, terminated, torch.tensor([0, 3, 5, 7]), discount=0.9)
     assert found.tolist() == pytest.approx([-50, -50, -50, -0.5, 5, 1.9, 1])
 

@@ -53,7 +53,8 @@ def slowing_folder():
 @contextlib.contextmanager
 def stopping_at_evaluation(after=0):
     """A run in this process gets SIGTERM as an evaluation starts, after this many others."""
-    evaluate, calls = Evaluator.run, itertools.count()
+    evaluate = Evaluator.run
+    calls = itertools.count()
 
     def interrupted(*arguments, **options):
         if next(calls) >= after:

@@ -13,9 +13,12 @@ class WandbServer(Loopback):
 
     def __init__(self):
         super().__init__()
-        self.fault, self.refuses_rows = None, False
-        self.delay, self.refused_projects = 0, set()
-        self.runs, self.history = {}, {}
+        self.fault = None
+        self.refuses_rows = False
+        self.delay = 0
+        self.refused_projects = set()
+        self.runs = {}
+        self.history = {}
 
     def steps(self, run_id):
         return [row["step"] for _, row in sorted(self.history.get(run_id, {}).items())]

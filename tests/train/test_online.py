@@ -25,7 +25,8 @@ RUN = Path("run")
 class Counter(gym.Env):
     """Observes how many steps it has ever taken, which no reset undoes."""
 
-    observation_space, action_space = gym.spaces.Box(0, np.inf, (1,)), gym.spaces.Discrete(2)
+    observation_space = gym.spaces.Box(0, np.inf, (1,))
+    action_space = gym.spaces.Discrete(2)
     steps = 0
 
     def reset(self, seed=None, options=None):
@@ -57,7 +58,8 @@ def test_experience_becomes_a_dataset_that_the_environment_agrees_with(cli):
     facts = cli("collect", "--replay", RUN, "--name", ID, "--json").json()
 
     assert (facts["episodes"], facts["transitions"]) == (3, 450)
-    steps, physics = offline_rl.load(ID)[:], gym.make("Pendulum-v1").unwrapped
+    steps = offline_rl.load(ID)[:]
+    physics = gym.make("Pendulum-v1").unwrapped
     assert 1 < steps["action"].abs().max() <= 2
     for step in steps[::7].unbind(0):
         cos, sin, speed = step["observation"].tolist()
@@ -82,7 +84,8 @@ def test_old_experience_leaves_the_window_and_epsilon_falls(counter):
     assert learner.sampler.candidates(random(), 1)[0]["observation"].min() >= 180
     experience.save()
     actions = np.array([step.action[0] for *_, step in saved_steps(run.experience_path, 230)])
-    assert 0.55 < actions[:100].mean() < 0.9 and actions[100:].all()
+    assert 0.55 < actions[:100].mean() < 0.9
+    assert actions[100:].all()
 
 
 def test_environment_that_cannot_repeat_an_episode_is_cut_off_there(cli, counter):
@@ -156,9 +159,12 @@ def test_pixels_train_evaluate_and_record(cli, name):
     assert fetch(dataset).columns["steps/observation"].dtype == "uint8"
     cli("train", name, "--dataset", dataset, *SMALL, "steps=5", "frame_stack=3", "random_shift=1", "--out", RUN).ok()
 
-    policy, returns = offline_rl.load_policy(RUN), []
+    policy = offline_rl.load_policy(RUN)
+    returns = []
     for seed in (1_000_000, 1_000_001):
-        environment, ended, rewards = gym.make("MinAtar/Breakout-v1"), False, []
+        environment = gym.make("MinAtar/Breakout-v1")
+        ended = False
+        rewards = []
         observation, _ = environment.reset(seed=seed)
         policy.reset()
         while not ended:

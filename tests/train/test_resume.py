@@ -10,7 +10,8 @@ from tests.support.datasets import ID, episode, flip_byte, write_minari
 from tests.support.oracle import FORMS
 from tests.support.runs import outcome, rows_in, stopping_at_evaluation
 
-RUN, WHOLE = Path("run"), Path("whole")
+RUN = Path("run")
+WHOLE = Path("whole")
 # No interval divides another, so that checkpoints fall inside logging intervals.
 INTERVALS = ["log_every=7", "eval_every=90", "checkpoint_every=53"]
 SETTINGS = [*TINY, *INTERVALS, "actor_dropout=0.1"]
@@ -26,7 +27,8 @@ def interrupted_and_whole(cli, command, signals):
             result = ended(process)
         assert result.code == (-number if number == signal.SIGKILL else 128 + number)
         if number != signal.SIGKILL:
-            assert "offline-rl resume run" in result.err and "Traceback" not in result.err
+            assert "offline-rl resume run" in result.err
+            assert "Traceback" not in result.err
         arguments = ["resume", RUN]
     with (RUN / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9')

@@ -45,7 +45,8 @@ def test_run_folder_holds_everything_and_can_be_moved(cli, name, discrete):
     last, best = (cli("eval", RUN, "--policy", which, "--json").json() for which in ("last", "best"))
     assert last["mean_return"] == returns[25] == result["mean_return"]
     assert (best["step"], best["mean_return"]) == max(returns.items(), key=lambda item: item[1])
-    assert last["normalized_score"] is None and "eval/normalized_score" not in rows[-1]
+    assert last["normalized_score"] is None
+    assert "eval/normalized_score" not in rows[-1]
     kept = cli("eval", RUN, "--policy", "all", "--json").json()
     assert [one["step"] for one in kept] == [7, 13, 19, 25]
     cli("eval", RUN, "--policy", 8).refused("Choose from last, best, 7, 13, 19")
@@ -98,7 +99,8 @@ def test_evaluation_equals_a_plain_gymnasium_loop(cli):
     write_pendulum(ref_min_score=-2000, ref_max_score=0)
     cli("train", "iql", "--dataset", ID, *SMALL, "steps=3", "reward_scale=4", "eval_seed=7", "--out", RUN).ok()
     policy, _ = read_policy(RUN / "policies/last.safetensors")
-    environment, rewards = gym.make("Pendulum-v1"), np.zeros((12, 200))
+    environment = gym.make("Pendulum-v1")
+    rewards = np.zeros((12, 200))
     for number, t in np.ndindex(rewards.shape):
         if t == 0:
             observation, _ = environment.reset(seed=7 + number)
@@ -145,8 +147,10 @@ def test_divergence_ends_the_run_and_keeps_the_last_good_checkpoint(cli):
     run = Run.open(RUN)
     result.refused("td_loss is not finite", str(run.checkpoints()[-1]))
     tensors, record = load_tensors(run.checkpoints()[-1], 3)
-    assert record["step"] > 0 and all(tensor.isfinite().all() for tensor in tensors.values())
-    assert run.status().state == "failed" and "diverged" in run.status().reason
+    assert record["step"] > 0
+    assert all(tensor.isfinite().all() for tensor in tensors.values())
+    assert run.status().state == "failed"
+    assert "diverged" in run.status().reason
 
 
 def test_existing_run_or_folder_is_never_overwritten(cli):

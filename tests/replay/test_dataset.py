@@ -31,7 +31,8 @@ def test_whole_episodes_are_held_out_where_there_is_no_environment(cli):
     episode_of = torch.tensor(np.array(fetch(ID).array("steps/episode")))
     held = episode_of[learner.held_out].unique()
     trained = episode_of[learner.data.rows_at(torch.arange(learner.data.count))].unique()
-    assert len(learner.held_out) == 10 and sorted([*held.tolist(), *trained.tolist()]) == list(range(20))
+    assert len(learner.held_out) == 10
+    assert sorted([*held.tolist(), *trained.tolist()]) == list(range(20))
     assert learner.policy.observation_scaler.mean[0].item() == pytest.approx(trained.float().mean().item())
     steps = offline_rl.load(ID)[learner.held_out]
     error = ((offline_rl.load_policy(RUN)(steps["observation"]) - steps["action"].numpy()) ** 2).mean()
@@ -52,7 +53,8 @@ def test_one_episode_cannot_be_split(cli):
 
 @pytest.mark.parametrize(("fraction", "best"), [(0.01, [1]), (0.2, [1]), (0.21, [1, 3]), (0.6, [0, 1, 3])])
 def test_best_fraction_keeps_the_fewest_best_episodes_that_hold_it(fraction, best):
-    lengths, returns = [3, 2, 4, 1], [0, 9, -5, 4]
+    lengths = [3, 2, 4, 1]
+    returns = [0, 9, -5, 4]
     write_minari([episode(n, i, rewards=np.full(n, returns[i] / n)) for i, n in enumerate(lengths)])
     run = offline_rl.train("bc", ID, steps=1, hidden_width=4, best_fraction=fraction)
     data = learner_of(Run.open(run.path)).data

@@ -74,7 +74,8 @@ def test_edited_rows_get_a_message(cli, finished, name, change, words):
     cli("resume", RUN, "steps=8").refused(name, words)
     if name == "metrics.jsonl":
         result = cli("report", RUN)
-        assert words in result.err and "Traceback" not in result.err
+        assert words in result.err
+        assert "Traceback" not in result.err
 
 
 def test_deleted_attempts_are_named(cli, finished):
@@ -114,9 +115,11 @@ def test_extended_run_equals_one_that_was_long_from_the_start(cli, name):
 
     result = cli("resume", RUN, "steps=200").ok()
 
-    assert "schedule" not in result.err and Run.open(RUN).extensions == [{"from": 100, "to": 200}]
+    assert "schedule" not in result.err
+    assert Run.open(RUN).extensions == [{"from": 100, "to": 200}]
     extended = outcome(RUN)
-    assert extended.pop("step-000000050.safetensors") and extended == outcome(Path("whole"))
+    assert extended.pop("step-000000050.safetensors")
+    assert extended == outcome(Path("whole"))
     assert Run.open(RUN).method_values() == Run.open(Path("whole")).method_values()
     cli("resume", RUN, "steps=150").refused("only be made longer")
 
@@ -167,13 +170,15 @@ def test_export_that_differs_from_the_policy_is_not_written(cli, finished, monke
 class Goal(gym.Env):
     """Pays 0.013, and succeeds at its second step if its seed is even."""
 
-    observation_space, action_space = gym.spaces.Box(-1, 1, (1,)), gym.spaces.Discrete(2)
+    observation_space = gym.spaces.Box(-1, 1, (1,))
+    action_space = gym.spaces.Discrete(2)
 
     def __init__(self, pay=0.013):
         self.pay = pay
 
     def reset(self, seed=None, options=None):
-        self.succeeds, self.steps = seed % 2 == 0, 0
+        self.succeeds = seed % 2 == 0
+        self.steps = 0
         return np.zeros(1, "f"), {}
 
     def step(self, action):
@@ -219,4 +224,5 @@ def test_unusable_gpu_is_named_and_a_gpu_job_does_not_fall_back(cli, monkeypatch
 
 def test_tensorboard_and_results_come_with_training(cli):
     cli("train", "bc", *TINY, "steps=2", "tensorboard=true", "--out", RUN).ok()
-    assert list((RUN / "tensorboard").iterdir()) and offline_rl.results(RUN)["seed"].to_pylist() == [0]
+    assert list((RUN / "tensorboard").iterdir())
+    assert offline_rl.results(RUN)["seed"].to_pylist() == [0]

@@ -47,7 +47,8 @@ DIFFERENCES = {
 
 def learners(algorithm, count=3, dataset=EMBEDDED_ID, **values):
     """A list gives a value for each member."""
-    found, data = [], None
+    found = []
+    data = None
     for seed in range(count):
         own = {key: value[seed] if isinstance(value, list) else value for key, value in values.items()}
         run = create_run(resolve(algorithm, SMALL | own | {"seed": seed, "dataset": dataset}), None)
@@ -115,7 +116,8 @@ def test_members_share_one_copy_of_the_data():
     first, *others = members = learners("iql", 4)
     joint = trained(Population(members, CPU), steps=1)
     for data in (joint.data, *(one.data for one in others)):
-        assert data.columns is first.data.columns and data._prepared is first.data._prepared
+        assert data.columns is first.data.columns
+        assert data._prepared is first.data._prepared
 
 
 class Branching(algorithms.IQL):
@@ -169,7 +171,8 @@ def test_population_that_is_killed_or_stopped_anywhere_resumes_bit_for_bit(cli, 
         process.send_signal(signal.SIGKILL)
         ended(process)
 
-    save, calls = checkpoints.save, []
+    save = checkpoints.save
+    calls = []
 
     def dying(learner, progress):
         calls.append(learner.step)
@@ -194,7 +197,8 @@ def test_diverging_member_fails_alone(cli):
     cli(*command, "reward_scale=1,2,3", "--out", "sound").ok()
     states = {Path(one["run"]).name: one["state"] for one in cli("status", "mixed", "--json").json()}
     finished = [name for name, state in states.items() if state == "finished"]
-    assert len(finished) == 2 and all(outcome(Path("mixed", name)) == outcome(Path("sound", name)) for name in finished)
+    assert len(finished) == 2
+    assert all(outcome(Path("mixed", name)) == outcome(Path("sound", name)) for name in finished)
 
 
 def test_cancelled_member_leaves_the_others_and_each_has_its_own_wandb_run(cli, wandb_server):
@@ -246,6 +250,7 @@ def test_bfloat16_trains_alone_and_together_and_says_where_it_is_emulated(cli):
     for seeds in ("0-0", "0-2"):
         result = cli(*command, "precision=bfloat16", "--seeds", seeds, "--out", seeds, "--json")
         lowered = Run.open(Path(result.json()[0]["run"])).metrics.read()[-1]["train/td_loss"]
-        assert lowered != exact and lowered == pytest.approx(exact, rel=0.01)
+        assert lowered != exact
+        assert lowered == pytest.approx(exact, rel=0.01)
     assert "population of 3" in result.err
     assert "changes nothing" in cli(*command, "precision=tf32", "device=cpu").ok().err

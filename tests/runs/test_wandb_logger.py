@@ -20,7 +20,8 @@ def warnings_in(result):
 def test_without_a_key_it_goes_offline_and_says_how_to_sync(cli):
     (warning,) = warnings_in(cli(*TRAIN, "steps=30"))
 
-    assert "no API key" in warning and "offline-rl sync" in warning
+    assert "no API key" in warning
+    assert "offline-rl sync" in warning
     ours = [(row["step"], row["train/td_loss"]) for row in Run.open(RUN).metrics.read()]
     assert [(row["step"], row["train/td_loss"]) for row in offline_rows(RUN, "step,train/td_loss")] == ours
     (folder,) = RUN.glob("wandb/offline-run-*")
@@ -81,7 +82,8 @@ def interrupt(arguments, number, after_rows):
 
 @pytest.mark.parametrize("modes", [("offline",) * 4, ("online", "offline", "online", "online")], ids="-".join)
 def test_run_interrupted_three_times_is_one_run_with_each_step_once(cli, wandb_server, monkeypatch, modes):
-    arguments, rows = [*TRAIN, "steps=1e6", "checkpoint_every=250", "eval_episodes=0"], 0
+    arguments = [*TRAIN, "steps=1e6", "checkpoint_every=250", "eval_episodes=0"]
+    rows = 0
     arguments.remove("eval_episodes=2")
     for mode, number in zip(modes, (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT), strict=True):
         monkeypatch.setenv("WANDB_MODE", mode)
@@ -137,7 +139,8 @@ def test_sync_goes_on_after_a_run_that_fails(cli, wandb_server, monkeypatch):
 
     result = cli("sync", "runs", "--json")
 
-    assert result.code == 1 and "Uploading runs/closed failed" in result.err
+    assert result.code == 1
+    assert "Uploading runs/closed failed" in result.err
     assert "WANDB_PROJECT is not used" in result.err
     assert [(run["rows"], bool(run["error"])) for run in json.loads(result.out)] == [(0, True), (1, False)]
     assert wandb_server.steps(Run.open(Path("runs/open")).record.id) == [1]

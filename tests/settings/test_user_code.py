@@ -70,15 +70,20 @@ def test_examples_are_short_and_import_only_public_names():
 
 
 def test_awac_equals_its_formula():
-    algorithm, (batch, _) = oracle.build("awac.py:AWAC", temperature=0.005), oracle.batches()
-    s, a, s2, std = batch["observation"], batch["action"], batch["next", "observation"], algorithm.actor.log_std.exp()
+    algorithm = oracle.build("awac.py:AWAC", temperature=0.005)
+    (batch, _) = oracle.batches()
+    s = batch["observation"]
+    a = batch["action"]
+    s2 = batch["next", "observation"]
+    std = algorithm.actor.log_std.exp()
     actor = oracle.PlainTanh(algorithm.actor.body)
     critics, targets = (
         [oracle.Plain(n.body, k) for k in range(2)] for n in (algorithm.critics, algorithm.target_critics)
     )
     with oracle.in_float64():
         ours, _ = algorithm.losses(batch, oracle.random())
-        backed_up, own = (random := oracle.random()).normal(*a.shape), random.normal(*a.shape)
+        backed_up = (random := oracle.random()).normal(*a.shape)
+        own = random.normal(*a.shape)
 
     def least(networks, state, action):
         return torch.minimum(*(network(state, action.clamp(-1, 1))[:, 0] for network in networks))
@@ -87,7 +92,8 @@ def test_awac_equals_its_formula():
         targets, s2, actor(s2) + std * backed_up
     )
     weight = ((least(critics, s, a) - least(critics, s, actor(s) + std * own)) / 0.005).exp().clamp(max=100)
-    assert weight.min() < 1 and weight.max() == 100
+    assert weight.min() < 1
+    assert weight.max() == 100
     expected = {
         "td_loss": sum(((critic(s, a)[:, 0] - y) ** 2).mean() for critic in critics),
         "actor_loss": -(weight * torch.distributions.Normal(actor(s), std).log_prob(a).sum(1)).mean(),
@@ -110,7 +116,8 @@ def test_examples_sweep_on_slurm_resume_bit_for_bit_and_outlive_their_files(cli,
 
     assert [one["state"] for one in cli("status", "sweep", "--json").json()] == ["finished"] * 3
     scores = cli("report", "sweep", "--json").json()["scores"]
-    assert sorted(one["method"] for one in scores) == ["AWAC", "ResidualIQL", "TorchRLTD3BC"] and not registry._loaded
+    assert sorted(one["method"] for one in scores) == ["AWAC", "ResidualIQL", "TorchRLTD3BC"]
+    assert not registry._loaded
     observations = np.random.default_rng(0).normal(size=(5, 11)).astype(np.float32)
     for number, swept in enumerate(Path(one["run"]) for one in facts["runs"]):
         assert "Resuming at" in cli("resume", f"killed{number}").ok().err
@@ -121,7 +128,8 @@ def test_examples_sweep_on_slurm_resume_bit_for_bit_and_outlive_their_files(cli,
 
 
 def test_torchrl_loss_trains_the_actor_that_is_saved_and_moves_its_targets():
-    algorithm, batch = oracle.build(REFERENCES[2]), oracle.batches()[1]
+    algorithm = oracle.build(REFERENCES[2])
+    batch = oracle.batches()[1]
     target = next(iter(algorithm.loss.target_qvalue_network_params.values(True, True)))
     before = algorithm.actor.act(batch["observation"]), target.clone()
     oracle.updater_of(algorithm)(1, batch)
@@ -250,7 +258,8 @@ def test_class_with_no_file_and_its_own_encoder():
     offline_rl.resume(short, algorithm=defined(1), steps=4)
 
     actions = [offline_rl.load_policy(one, algorithm=defined(1))([1] * 11) for one in (short, whole)]
-    assert short.metrics == whole.metrics and actions[0].tolist() == actions[1].tolist()
+    assert short.metrics == whole.metrics
+    assert actions[0].tolist() == actions[1].tolist()
 
 
 class Recurrent(nets.Actor):
@@ -258,7 +267,8 @@ class Recurrent(nets.Actor):
 
     def __init__(self, spaces):
         super().__init__()
-        self.cell, self.head = nn.Linear(spaces.observation_size + 5, 4), nn.Linear(4, spaces.action_size)
+        self.cell = nn.Linear(spaces.observation_size + 5, 4)
+        self.head = nn.Linear(4, spaces.action_size)
 
     def initial_state(self, count):
         return {"hidden": torch.ones(count, 4)}
@@ -282,7 +292,8 @@ class RecurrentBC(algorithms.Algorithm):
         self.actor = Recurrent(spaces)
 
     def losses(self, batch, noise):
-        reward, errors = torch.zeros_like(batch["next", "reward"][:, 0, 0]), []
+        reward = torch.zeros_like(batch["next", "reward"][:, 0, 0])
+        errors = []
         state = {"hidden": reward.new_ones(len(reward), 4)}
         for step in batch.unbind(1):
             action, state = self.actor.step(step["observation"], reward, state, noise, False)
@@ -296,11 +307,15 @@ def test_policy_with_memory_evaluates_exports_and_explores(cli, short_fits):
 
     trained = offline_rl.train(RecurrentBC, record_random("Pendulum-v1", 2), steps=3, batch_size=4, eval_episodes=2)
     card = cli("export-policy", trained, "--json").json()
-    session, policy, returns = onnxruntime.InferenceSession(card["onnx"]), offline_rl.load_policy(trained), []
+    session = onnxruntime.InferenceSession(card["onnx"])
+    policy = offline_rl.load_policy(trained)
+    returns = []
     assert [port["name"] for port in card["inputs"]] == ["observation", "reward", "state/hidden", "noise/0"]
     for seed in (1_000_000, 1_000_001):
-        environment, rewards = gym.make("Pendulum-v1"), [0]
-        observation, hidden = environment.reset(seed=seed)[0], np.full((1, 4), card["inputs"][2]["initial"], "f")
+        environment = gym.make("Pendulum-v1")
+        rewards = [0]
+        observation = environment.reset(seed=seed)[0]
+        hidden = np.full((1, 4), card["inputs"][2]["initial"], "f")
         policy.reset()
         for _ in range(200):
             given = observation[None], np.float32(rewards[-1:]), hidden, np.zeros((1, 1), "f")
@@ -329,7 +344,8 @@ def mistaken(mistake):
 
         def __init__(self, settings, spaces):
             super().__init__(settings, spaces)
-            self.calls, self.unreached = 0, nn.Linear(1, 1) if mistake is None else None
+            self.calls = 0
+            self.unreached = nn.Linear(1, 1) if mistake is None else None
             self.register_buffer("average", torch.zeros(()))
 
         def losses(self, batch, noise):
@@ -349,7 +365,7 @@ def mistaken(mistake):
         (lambda self, loss: setattr(self, "average", loss.detach()) or 1, "`average` is replaced"),
         (lambda self, loss: 1 if loss > 1e9 else 2, "reads a tensor's value"),
         (lambda self, loss: torch.ones(3).sum(), "a tensor on the CPU"),
-        (lambda self, loss: torch.rand_like(loss), "cannot train as a population (test_own_algorithms.py, line"),
+        (lambda self, loss: torch.rand_like(loss), "cannot train as a population (test_user_code.py, line"),
         (None, "`unreached` did not change"),
     ],
     ids=range(7),
@@ -366,7 +382,8 @@ def test_check_finds_nothing_in_the_examples(algorithm):
 def test_status_imports_no_torch(cli):
     cli("train", "awac.py:AWAC", *TINY, "steps=1").ok()
     result = run("status", "--json", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
-    assert json.loads(result.out)[0]["state"] == "finished" and " torch\n" not in result.err
+    assert json.loads(result.out)[0]["state"] == "finished"
+    assert " torch\n" not in result.err
 
 
 def test_class_with_the_name_of_a_built_in_one_does_not_read_its_presets():

@@ -108,7 +108,8 @@ def test_unclear_file_is_refused_with_its_cause(content, words):
 )
 def test_wrong_setting_is_refused_before_any_work(cli, arguments, words):
     cli("train", *arguments).refused(*words)
-    assert not Path("runs").exists() and not os.path.lexists(os.environ["OFFLINE_RL_HOME"])
+    assert not Path("runs").exists()
+    assert not os.path.lexists(os.environ["OFFLINE_RL_HOME"])
 
 
 @given(key=st.sampled_from(sorted(SETTINGS["cql"].model_fields)), value=st.text(max_size=8) | st.floats().map(str))
@@ -137,7 +138,8 @@ def test_quick_commands_import_no_torch(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "offline_rl", *arguments]
     lines = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
-    assert "typer" in imported and not imported & {"torch", "wandb"}
+    assert "typer" in imported
+    assert not imported & {"torch", "wandb"}
 
 
 def test_no_bundled_file_has_a_key_that_no_algorithm_takes():
