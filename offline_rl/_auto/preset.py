@@ -45,7 +45,8 @@ def resolve_on_data(
     automatic = tuple(key for key in chosen if origins[key] == BY_AUTO)
     lines = [f"The preset auto chose, for {entry.name} on {plain.source}:"]
     for values, reason in choices:
-        if words := [f"{key}={as_text(value)}" for key, value in values.items() if key in automatic]:
+        words = [f"{key}={as_text(value)}" for key, value in values.items() if key in automatic]
+        if words:
             lines += [f"  {' '.join(words)}", f"      {reason}"]
     if not quietly:
         note_once("\n".join(lines))

@@ -59,7 +59,9 @@ class OnlineBuffer(Transitions):
         self._actions_ring = [np.zeros((self._capacity, *field.shape), field.dtype) for field in scalers.actions.fields]
         self._reward = np.zeros(self._capacity, np.float32)
         self._terminated = np.zeros(self._capacity, bool)
-        self._to_go = {name: torch.zeros(self._capacity) for name in RETURN_FIELDS if name in options.spec.fields}
+        self._to_go: dict[str, Tensor] = {
+            name: torch.zeros(self._capacity) for name in RETURN_FIELDS if name in options.spec.fields
+        }
         self._step_bytes = _BYTES_AROUND_A_STEP + sum(column[0].nbytes for column in self._observations_ring)
         # For the chains that the ring still holds: the first row and the last observation of each.
         self._chain = 0

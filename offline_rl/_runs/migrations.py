@@ -137,9 +137,11 @@ def _checkpoint_from_format_1(old: Tensors, record: Mapping[str, Any]) -> Tensor
 
 def _order(name: str) -> tuple[int, ...]:
     """In format 1: a module's own weights, then its encoder's, then its MLP's layers, and last their normalisations."""
-    if match := re.search(r"\.mlp\.(weight|bias|gain|offset)(\d+)$", name):
+    match = re.search(r"\.mlp\.(weight|bias|gain|offset)(\d+)$", name)
+    if match:
         return 2, match[1] in ("gain", "offset"), int(match[2]), match[1] in ("bias", "offset")
-    if match := re.search(r"\.towers\.(\d+)\.(\d+)\.(weight|bias)$", name):
+    match = re.search(r"\.towers\.(\d+)\.(\d+)\.(weight|bias)$", name)
+    if match:
         return 1, int(match[1]), int(match[2]), match[3] == "bias"
     return (0,)
 
@@ -148,7 +150,8 @@ def _renamed_layers(weights: Tensors) -> Tensors:
     """Format 1 numbered an MLP's tensors itself, and kept a normalisation with the layer before it."""
     renamed = {}
     for name, tensor in weights.items():
-        if match := re.fullmatch(r"(.*)mlp\.(weight|bias|gain|offset)(\d+)", name):
+        match = re.fullmatch(r"(.*)mlp\.(weight|bias|gain|offset)(\d+)", name)
+        if match:
             network, kind, layer = match.groups()
             name = f"{network}body.layers.{int(layer) + (kind in ('gain', 'offset'))}.{kind}"
             tensor = tensor.reshape(len(tensor), 1, -1) if kind == "bias" else tensor

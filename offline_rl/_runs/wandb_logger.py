@@ -140,7 +140,8 @@ class WandbLogger:
 
         settings = self.run.settings
         config = settings.model_dump() | {"dataset_fingerprint": self.run.record.dataset.fingerprint}
-        if method := read_method(self.run):
+        method = read_method(self.run)
+        if method:
             config["method"] = method.name
         self.uploaded = self._uploaded()
         if not online:
@@ -206,7 +207,8 @@ class WandbLogger:
 def sync(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """Send each run's rows that the server lacks. A run that fails has an `error`, and the others go on."""
     try:
-        if reason := obstacle():
+        reason = obstacle()
+        if reason:
             raise OfflineRLError(f"Cannot upload to W&B: {reason}. Put that right and run the command again.")
         results = []
         for run in runs:

@@ -115,7 +115,8 @@ def _built_in_name(algorithm: type) -> str | None:
 def _from_reference(name: str, reference: str) -> RegisteredAlgorithm:
     loaded = user_code.of_reference(reference)
     _require_algorithm(loaded.algorithm, reference)
-    if built_in := _built_in_name(loaded.algorithm):
+    built_in = _built_in_name(loaded.algorithm)
+    if built_in:
         return _built_in(built_in)
     known = _still_loaded(name, loaded.code)
     return known if known and known.code == loaded.code else _register(name, loaded)

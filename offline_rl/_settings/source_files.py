@@ -9,7 +9,7 @@ import sys
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._settings.schema import Settings
@@ -107,7 +107,7 @@ class Usage:
         for name in names:
             if f"{name}.py" in self.sources:  # The function may import it when it runs.
                 with contextlib.suppress(ImportError):
-                    self._follow(function.__builtins__["__import__"](name), "", names)
+                    self._follow(cast(Any, function).__builtins__["__import__"](name), "", names)
 
     def _look_up(self, owner: Any, prefix: str, names: Sequence[str]) -> None:
         for name in names:

@@ -117,7 +117,8 @@ def load_recorded(code: Code, copy: Path) -> LoadedCode:
         )
     sources, root = _recorded_module(code, run) if code.kind == "module" else _recorded_files(code, copy)
     algorithm, usage = _load(code, sources, root)
-    if changed := usage.restore(code.values):
+    changed = usage.restore(code.values)
+    if changed:
         raise OfflineRLError(
             f"{changed[0]} now has another value than when {run} began. Put back the file or the variable that it "
             "comes from, or start a new run."
@@ -290,7 +291,8 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return importlib.machinery.ModuleSpec(name, self, is_package=is_package)
 
     def exec_module(self, module: types.ModuleType) -> None:
-        if file := self.files.get(module.__name__):
+        file = self.files.get(module.__name__)
+        if file:
             module.__file__ = str(self.folder / file)
             vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
             exec(compile(self.sources[file], module.__file__, "exec", dont_inherit=True), vars(module))

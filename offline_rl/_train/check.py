@@ -183,7 +183,8 @@ def _mistakes(entry: RegisteredAlgorithm, settings: Settings, discrete: bool) ->
     if not unsaved and any(len(different) > 1 for different in traces.values()):
         yield "Its operations differ between updates, which a CUDA graph cannot follow. Use `self.every(n)`."
     yield from _untrained(trial, start)
-    if fault := _device_fault(Trial(entry, settings, discrete, FAKE_DEVICE)) or _vmap_fault(trial):
+    fault = _device_fault(Trial(entry, settings, discrete, FAKE_DEVICE)) or _vmap_fault(trial)
+    if fault:
         yield fault
 
 

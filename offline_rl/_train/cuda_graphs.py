@@ -43,7 +43,8 @@ class Graphs:
         self._reseed(seed)
         if self.device.type == "cpu":
             return function(*inputs)
-        if captured := self._graphs.get(variant):
+        captured = self._graphs.get(variant)
+        if captured:
             for static, given in zip(tree_leaves(captured.inputs), tree_leaves(inputs), strict=True):
                 static.copy_(given, non_blocking=True)
             captured.graph.replay()

@@ -66,7 +66,8 @@ def create_finetuning(
         raise OfflineRLError(f"{parent.path} has no checkpoint. Run `offline-rl resume` on it first.")
     dataset = parent.record.dataset
     require_lent(dataset)
-    if reason := why_no_environment(dataset):
+    reason = why_no_environment(dataset)
+    if reason:
         raise OfflineRLError(f"Cannot fine-tune {parent.path} without its environment. {reason}")
     require_trainable(settings, dataset)
     require_device(settings)
@@ -140,7 +141,8 @@ def _require_resumable(run: Run, settings: Settings) -> None:
     newest_checkpoint(run)
     run.attempts.read()
     run.timing.read()
-    if run.is_online and (reason := why_no_environment(run.record.dataset)):
+    reason = why_no_environment(run.record.dataset) if run.is_online else None
+    if reason:
         raise OfflineRLError(f"Cannot resume {run.path} without its environment. {reason}")
 
 

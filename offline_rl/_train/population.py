@@ -299,9 +299,10 @@ def populations(learners: Sequence[Learner], device: torch.device, most: int = M
     """Sort the learners into groups of at most `most`. A group of one trains alone."""
     groups = []
     for alike in grouped(learners, lambda learner: (shape_key(learner.settings), learner.run.is_online)):
+        reason = _obstacle(alike[0], len(alike), device) if len(alike) > 1 else None
         if len(alike) == 1:
             groups.append(alike)
-        elif reason := _obstacle(alike[0], len(alike), device):
+        elif reason:
             groups += _one_by_one(alike, reason)
         else:
             size = most if device == CPU else min(most, _members_that_fit(alike[0], device))

@@ -28,7 +28,8 @@ def manifest_of(settings: Settings) -> Manifest:
     if settings.from_scratch:
         return empty_dataset(settings)
     dataset = fetch(settings.source).manifest
-    if name := settings.group(OfflineSettings).eval_env:
+    name = settings.group(OfflineSettings).eval_env
+    if name:
         # Reference scores belong to the dataset's own environment.
         dataset = dataset.model_copy(update={"eval_environment": registered_spec(name), "reference": None})
         make_environment(dataset).close()
@@ -167,5 +168,6 @@ def held_out_episodes(settings: Settings, dataset: Manifest) -> int:
 def warn_of_faults(dataset: Manifest) -> None:
     for fault in dataset.faults + tuple(line for line in dataset.notes if "NaN" in line):
         warn(f"{dataset.dataset_id}: {fault}.")
-    if texts := [field.label("observation") for field in dataset.observations if field.kind == "text"]:
+    texts = [field.label("observation") for field in dataset.observations if field.kind == "text"]
+    if texts:
         warn(f"{dataset.dataset_id}: the policy does not see the text in {', '.join(texts)}.")

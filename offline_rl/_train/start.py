@@ -115,7 +115,8 @@ def _described(run: Run) -> str:
     if dataset.episodes:
         earned = f", mean return {amount(dataset.returns.mean)}" if dataset.has_rewards else ""
         facts.append(f"{dataset.transitions:,} transitions{earned}")
-    if count := held_out_episodes(run.settings, dataset):
+    count = held_out_episodes(run.settings, dataset)
+    if count:
         facts.append(f"{count:,} of {dataset.episodes:,} episodes held out")
     elif not dataset.names_environment:
         facts.append(f"none of its {dataset.episodes:,} episodes held out")

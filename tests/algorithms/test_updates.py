@@ -13,6 +13,7 @@ from offline_rl._policy.files import weights_of
 from offline_rl._settings.registry import BUILT_IN
 from tests.support import oracle
 from tests.support.commands import sizes
+from tests.support.runs import slow_after_the_first
 
 EVERY_OPTION = {
     "cql.target_gap": 1,
@@ -98,7 +99,7 @@ def test_gradient_clipping_equals_torchs():
     oracle.assert_same(moments, [0.1 * weight.grad for weight in theirs.critics.parameters()])
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", slow_after_the_first(BUILT_IN))
 def test_update_can_be_resumed_captured_and_batched(name):
     """Among other things, each runs on a fake device, which refuses mixed devices and reads by the host."""
     options = {"hidden_width": 8, "cql.proposals": 2, "calql.proposals": 2, "iql.actor_dropout": 0.1} | sizes(name)

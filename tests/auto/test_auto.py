@@ -24,7 +24,7 @@ from offline_rl.algorithms.base import backup
 from tests.support import oracle
 from tests.support.commands import SMALL, TINY
 from tests.support.datasets import ID, episode, record_random, write_minari
-from tests.support.runs import learner_of
+from tests.support.runs import learner_of, slow_after_the_first
 from tests.support.sweeps import prepare
 
 RUN = Path("run")
@@ -97,7 +97,9 @@ def test_choices_depend_neither_on_the_name_nor_on_the_rewards_unit(cli):
     assert scaled | {"dataset": None} == plain | {"dataset": None}
 
 
-@pytest.mark.parametrize(("name", "discrete"), [form for form in oracle.OFFLINE if form[0] not in WITHOUT_AUTO])
+@pytest.mark.parametrize(
+    ("name", "discrete"), slow_after_the_first([form for form in oracle.OFFLINE if form[0] not in WITHOUT_AUTO])
+)
 def test_every_offline_form_trains_with_it_prints_its_reasons_and_stores_plain_values(cli, name, discrete):
     dataset = record_random("CartPole-v1") if discrete else write_log()
     said = cli("train", name, "--dataset", dataset, *AUTO, "steps=2", "eval_episodes=0", "--out", RUN).ok().err
@@ -175,6 +177,7 @@ def test_bounded_targets_follow_each_members_discount_and_scale(cli):
         assert target.tolist() == pytest.approx([11 + discount * 21 * horizon, 21 - discount * 69, -69])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "preset"),
     [("D4RL/antmaze/umaze-v1", "maze"), ("D4RL/kitchen/mixed-v2", "adroit"), ("atari/pong/expert-v0", "atari")],
@@ -185,6 +188,7 @@ def test_official_family_is_told_of_its_recipe_until_it_is_used(cli, name, prese
     assert "Add --preset" not in cli(*command, "--preset", preset).ok().err + cli(*command, *AUTO).ok().err
 
 
+@pytest.mark.slow
 def test_iqls_published_recipe_is_doubted_on_narrow_data_only(cli):
     warned, quick = (cli("train", "iql", *TINY, "steps=1", *words).ok().err for words in ([], ["--preset", "quick"]))
     assert "known to fail" in warned.partition("Training iql")[0]
@@ -202,14 +206,16 @@ def test_long_run_says_so_once(cli, monkeypatch):
 
 @pytest.mark.parametrize(
     ("returns", "std", "q", "said"),
-    [
-        ([1100, 1200], 50, 300, None),
-        ([100, 300], 50, 300, None),
-        ([1500, 400], 50, 300, "fell from 1,500.0 at update 2,000 to 400.0"),
-        ([1500, 700], 900, 300, None),
-        ([30, 25], 1, 300, "far below the data's 1,151"),
-        ([1100, 1200], 50, -1e6, "mean Q is -1,000,000.0"),
-    ],
+    slow_after_the_first(
+        [
+            ([1100, 1200], 50, 300, None),
+            ([100, 300], 50, 300, None),
+            ([1500, 400], 50, 300, "fell from 1,500.0 at update 2,000 to 400.0"),
+            ([1500, 700], 900, 300, None),
+            ([30, 25], 1, 300, "far below the data's 1,151"),
+            ([1100, 1200], 50, -1e6, "mean Q is -1,000,000.0"),
+        ]
+    ),
     ids=["sound", "climbing", "fallen", "noisy", "never learned", "wild values"],
 )
 def test_collapse_is_told_from_noise_and_shown_in_status_and_the_report(cli, returns, std, q, said):

@@ -3,6 +3,7 @@
 import itertools
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -74,6 +75,10 @@ def test_any_units_give_the_same_policy(algorithm, end, scale, offset, reward_sc
     )
 
 
+def test_rewards_whose_differences_float32_would_lose_give_the_same_policy():
+    assert_same_policy("iql", "truncated", reward_offset=1e9)
+
+
 def test_shifted_rewards_get_the_same_advice(cli):
     plain, shifted = (cli("info", write_plant(reward_offset=offset)).ok().out for offset in (0, 100))
     assert shifted.partition("Variety: ")[2].splitlines()[0] == plain.partition("Variety: ")[2].splitlines()[0]
@@ -85,8 +90,6 @@ def test_reward_keeps_its_zero_where_episodes_can_end_early():
 
 
 def test_ending_that_the_log_never_had_is_worth_zero_raw_reward_in_fine_tuning():
-    import gymnasium as gym
-
     logs = [episode(4, end="truncated", observations=np.eye(5, 3), rewards=np.array([7.0, 7, 7, 9]))]
     write_minari(logs, env=gym.make("Pendulum-v1"))
     start = offline_rl.train("iql", ID, **SHORT | {"discount": 0.75, "reward_scale": 1, "eval_episodes": 0})

@@ -19,6 +19,7 @@ from offline_rl._train.building import read_checkpoint
 from offline_rl._train.learner import Learner
 from tests.algorithms.test_presets import ATARI, RECIPES
 from tests.support import surface
+from tests.support.runs import slow_after_the_first
 
 RELEASED = Path(__file__).parents[1] / "released"
 STORE = "released/sample-v0"
@@ -47,6 +48,7 @@ def test_store_and_policy_give_the_same_values(cli, released):
     np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_stopped_runs_go_on_and_report(cli, released):
     expected = released("v1")
     seen = cli("collect", "--replay", "online", "--name", "test/seen-v0", "--json").json()
@@ -80,7 +82,7 @@ def draw_as_format_1(monkeypatch, checkpoint):
     monkeypatch.setattr(Learner, "update", with_saved_generators)
 
 
-@pytest.mark.parametrize("name", RUNS["runs"])
+@pytest.mark.parametrize("name", slow_after_the_first(RUNS["runs"]))
 def test_every_form_acts_the_same_and_resumes_to_the_released_weights(cli, released, monkeypatch, name):
     expected = released("v1-runs")["runs"][name]
     path = Path("stopped", name)
@@ -136,6 +138,7 @@ def test_settings_and_presets_keep_their_values(cli):
         assert expected.items() <= cli("settings", name, *words, "--json").json().items(), pair
 
 
+@pytest.mark.slow
 def test_json_keys_stay(cli, released, short_fits):
     released("v1-runs")
     for command, keys in SURFACE["json_keys"].items():

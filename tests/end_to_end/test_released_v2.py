@@ -16,6 +16,7 @@ from offline_rl._launch.profile import Profile
 from offline_rl._runs.run import Run
 from offline_rl._train.building import read_checkpoint
 from tests.support import surface
+from tests.support.runs import slow_after_the_first
 
 RELEASED = Path(__file__).parents[1] / "released/v2"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
@@ -77,7 +78,7 @@ def test_appended_store_takes_a_further_file(cli, released, name, episodes):
     assert grown["episodes"] == episodes
 
 
-@pytest.mark.parametrize("name", LONE_RUNS)
+@pytest.mark.parametrize("name", slow_after_the_first(LONE_RUNS))
 def test_run_acts_the_same_and_resumes_to_the_released_weights(cli, released, name):
     expected = EXPECTED["runs"][name]
     released(expected["path"])
@@ -86,6 +87,7 @@ def test_run_acts_the_same_and_resumes_to_the_released_weights(cli, released, na
     assert_ends_as_released(name)
 
 
+@pytest.mark.slow
 def test_population_resumes_to_the_released_weights(cli, released):
     released("population")
     assert "in a population of 4" in cli("resume", "population").ok().err
@@ -102,6 +104,7 @@ def test_policy_of_an_imported_log_answers_the_same(released, name):
         assert np.asarray(policy(row)).tolist() == pytest.approx(action, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_new_export_replaces_the_released_one_and_acts_the_same(cli, released):
     released("finished")
     expected = EXPECTED["logged"]["plant"]
@@ -114,6 +117,7 @@ def test_new_export_replaces_the_released_one_and_acts_the_same(cli, released):
         np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_estimates_and_predictions_reach_the_report(cli, released):
     released("finished")
     cli("report", "finished").ok()

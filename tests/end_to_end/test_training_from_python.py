@@ -29,6 +29,7 @@ def test_train_equals_the_command(by_command):
     assert trained.metrics[-1]["step"] == 5
 
 
+@pytest.mark.slow
 def test_interrupted_train_can_be_resumed(by_command, cli, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Loop, "advance", lambda _: signal.raise_signal(signal.SIGINT))
@@ -84,6 +85,7 @@ def test_settings_are_those_that_train_would_use():
     assert offline_rl.settings("bc", dataset=DATASET, preset="quick", steps=1, **SMALL) == run.settings
 
 
+@pytest.mark.slow
 def test_plain_environment_object_trains_as_its_id_does():
     by_id = offline_rl.train("dqn", env="CartPole-v1", **ONLINE)
     by_object = offline_rl.train("dqn", env=gym.make("CartPole-v1"), **ONLINE)
@@ -127,6 +129,7 @@ def test_with_a_dataset_the_environment_is_evaluated_in_and_tells_runs_apart():
     assert runs[0] != runs[1] == runs[2]
 
 
+@pytest.mark.slow
 def test_changed_mujoco_model_is_not_taken_for_the_registered_one():
     heavy = gym.make("Hopper-v5")
     heavy.unwrapped.model.body_mass[1] *= 2

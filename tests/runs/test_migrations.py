@@ -36,7 +36,7 @@ def test_fine_tuning_of_a_released_run_keeps_its_scalers():
     torch.testing.assert_close(after.state_dict(), before.state_dict(), rtol=0, atol=0)
 
 
-def test_released_run_and_a_new_one_are_one_method():
+def test_released_run_and_a_new_one_have_the_same_settings_in_effect():
     old = Run.open(RELEASED / "stopped/bc")
     new = offline_rl.train("bc", config=old.path / "config.yaml")
     assert Run.open(new.path).method_values() == old.method_values()

@@ -12,9 +12,9 @@ import pytest
 import offline_rl
 from offline_rl._runs.run import Run
 from offline_rl._sources.fetch import fetch
-from tests.support.commands import SMALL, TINY, tiny
+from tests.support.commands import SMALL, TINY, run, tiny
 from tests.support.datasets import ID, episode, flip_byte, record_random, write_minari
-from tests.support.runs import outcome
+from tests.support.runs import outcome, slow_after_the_first
 
 RUN = Path("run")
 
@@ -61,12 +61,14 @@ def test_edited_config_is_noticed(cli, finished, released):
 
 @pytest.mark.parametrize(
     ("name", "change", "words"),
-    [
-        ("metrics.jsonl", lambda path: edit(path, '"eval/return": ', '"eval/return": 9'), "was edited"),
-        ("metrics.jsonl", Path.unlink, "was deleted"),
-        ("attempts.jsonl", lambda path: edit(path, '"threads"', '"thread"'), "line 1"),
-        ("timing.jsonl", lambda path: edit(path, '"step": 4', '"step": "four"'), "line 2"),
-    ],
+    slow_after_the_first(
+        [
+            ("metrics.jsonl", lambda path: edit(path, '"eval/return": ', '"eval/return": 9'), "was edited"),
+            ("metrics.jsonl", Path.unlink, "was deleted"),
+            ("attempts.jsonl", lambda path: edit(path, '"threads"', '"thread"'), "line 1"),
+            ("timing.jsonl", lambda path: edit(path, '"step": 4', '"step": "four"'), "line 2"),
+        ]
+    ),
     ids=range(4),
 )
 def test_edited_rows_get_a_message(cli, finished, name, change, words):
@@ -107,7 +109,7 @@ def test_removed_store_is_named(cli):
     cli("eval", RUN, "--offline").refused("was removed", "your own data")
 
 
-@pytest.mark.parametrize("name", ["cql", "td3bc", "dqn"])
+@pytest.mark.parametrize("name", slow_after_the_first(["cql", "td3bc", "dqn"]))
 def test_extended_run_equals_one_that_was_long_from_the_start(cli, name):
     command = ["train", *tiny(name, name == "dqn"), "log_every=70", "eval_every=150", "keep_policies=2"]
     cli(*command, "steps=200", "--out", "whole").ok()
@@ -129,6 +131,7 @@ def test_extending_a_schedule_is_said_and_recorded(cli, finished):
     assert Run.open(RUN).method_values()["extended_from"] == "6"
 
 
+@pytest.mark.slow
 def test_setting_that_does_nothing_is_named_and_makes_no_other_method(cli):
     for seed, words in enumerate([[], ["epsilon=0.3", "laber_factor=2"]]):
         result = cli("train", "iql", *TINY, "steps=1", "--seed", seed, *words).ok()
@@ -136,17 +139,20 @@ def test_setting_that_does_nothing_is_named_and_makes_no_other_method(cli):
     assert [(row["method"], row["seeds"]) for row in cli("report", "runs", "--json").json()["scores"]] == [("iql", 2)]
 
 
-def test_released_run_is_pooled_with_a_new_one(cli, monkeypatch):
+@pytest.mark.slow
+def test_released_runs_are_pooled_with_each_other_and_not_with_new_ones(cli, monkeypatch):
     shutil.copytree(Path(__file__).parents[1] / "released/v1-runs", ".", dirs_exist_ok=True)
     monkeypatch.setenv("OFFLINE_RL_HOME", str(Path("home").absolute()))
     old = next(Path("runs").glob("*/iql-*-seed0"))
     cli("train", "iql", "--config", old / "config.yaml", "--seed", 2, "--out", "runs/new").ok()
     assert {row["method"]: row["seeds"] for row in cli("report", "runs", "--json").json()["scores"]} == {
         "bc": 2,
-        "iql": 3,
+        "iql preprocessing=0.1.0": 2,
+        "iql": 1,
     }
 
 
+@pytest.mark.slow
 def test_export_onto_a_full_disk_leaves_the_old_one_whole(cli):
     cli("train", "bc", *TINY, "steps=4", "--out", RUN).ok()
     cli("export-policy", RUN, "--out", "out/policy.onnx", "--policy", 1).ok()
@@ -161,6 +167,7 @@ def test_export_onto_a_full_disk_leaves_the_old_one_whole(cli):
     assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
 
 
+@pytest.mark.slow
 def test_export_that_differs_from_the_policy_is_not_written(cli, finished, monkeypatch):
     monkeypatch.setattr("onnx.reference.ReferenceEvaluator.run", lambda *_: [np.ones((9, 3))])
     cli("export-policy", RUN).refused("ONNX program gives another action")
@@ -222,7 +229,9 @@ def test_unusable_gpu_is_named_and_a_gpu_job_does_not_fall_back(cli, monkeypatch
     cli("train", "bc", *TINY, "steps=1").refused("It has no kernels", "device=cpu")
 
 
-def test_tensorboard_and_results_come_with_training(cli):
-    cli("train", "bc", *TINY, "steps=2", "tensorboard=true", "--out", RUN).ok()
-    assert list((RUN / "tensorboard").iterdir())
-    assert offline_rl.results(RUN)["seed"].to_pylist() == [0]
+@pytest.mark.slow
+def test_report_imports_no_torch(cli):
+    cli("train", "bc", *TINY, "steps=2", "--out", RUN).ok()
+    result = run("report", RUN, "--out", "scores.csv", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).ok()
+    assert " yaml\n" in result.err
+    assert " torch\n" not in result.err

@@ -17,6 +17,7 @@ def warnings_in(result):
     return [line for line in result.ok().err.splitlines() if line.startswith("warning:")]
 
 
+@pytest.mark.slow
 def test_without_a_key_it_goes_offline_and_says_how_to_sync(cli):
     (warning,) = warnings_in(cli(*TRAIN, "steps=30"))
 
@@ -30,6 +31,7 @@ def test_without_a_key_it_goes_offline_and_says_how_to_sync(cli):
     assert config["dataset_fingerprint"] == Run.open(RUN).record.dataset.fingerprint
 
 
+@pytest.mark.slow
 def test_online_run_reaches_the_server(cli, wandb_server):
     assert warnings_in(cli(*TRAIN, "steps=30", "wandb_project=study", "wandb_group=first")) == []
 
@@ -38,6 +40,7 @@ def test_online_run_reaches_the_server(cli, wandb_server):
     assert (wandb_server.runs[run_id]["project"], wandb_server.runs[run_id]["groupName"]) == ("study", "first")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["closed", "hang", "hang-api", 401])
 def test_a_broken_server_gives_one_warning_and_a_finished_run(cli, wandb_server, monkeypatch, fault):
     wandb_server.fault = fault
@@ -56,6 +59,7 @@ def test_a_broken_server_gives_one_warning_and_a_finished_run(cli, wandb_server,
     assert wandb_server.steps(Run.open(RUN).record.id) == [10, 20, 30]
 
 
+@pytest.mark.slow
 def test_rows_that_the_server_did_not_take_are_not_called_sent(cli, wandb_server, monkeypatch):
     wandb_server.refuses_rows = True
     (warning,) = warnings_in(cli(*TRAIN, "steps=30"))
@@ -80,6 +84,7 @@ def interrupt(arguments, number, after_rows):
         return json.loads(state.read_text())["written"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("modes", [("offline",) * 4, ("online", "offline", "online", "online")], ids="-".join)
 def test_run_interrupted_three_times_is_one_run_with_each_step_once(cli, wandb_server, monkeypatch, modes):
     arguments = [*TRAIN, "steps=1e6", "checkpoint_every=250", "eval_episodes=0"]
@@ -103,6 +108,7 @@ def test_run_interrupted_three_times_is_one_run_with_each_step_once(cli, wandb_s
     assert wandb_server.steps(run.record.id) == steps
 
 
+@pytest.mark.slow
 def test_wandbs_own_sync_uploads_the_offline_files(cli, wandb_server, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     cli(*TRAIN, "steps=30").ok()

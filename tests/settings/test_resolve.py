@@ -13,6 +13,7 @@ from offline_rl._auto.preset import resolve_on_data
 from offline_rl._core.paths import bundled
 from offline_rl._settings.registry import SETTINGS
 from offline_rl._settings.resolve import resolve
+from tests.support.runs import slow_after_the_first
 
 CLEAN = "steps: 2000\nactor_learning_rate: 1e-4\nwandb_group: no\ncql:\n  soft_backup: yes\n"
 
@@ -112,6 +113,7 @@ def test_wrong_setting_is_refused_before_any_work(cli, arguments, words):
     assert not os.path.lexists(os.environ["OFFLINE_RL_HOME"])
 
 
+@pytest.mark.slow
 @given(key=st.sampled_from(sorted(SETTINGS["cql"].model_fields)), value=st.text(max_size=8) | st.floats().map(str))
 def test_any_text_is_a_value_or_a_message(key, value):
     try:
@@ -122,7 +124,7 @@ def test_any_text_is_a_value_or_a_message(key, value):
         assert isinstance(settings, SETTINGS["cql"])
 
 
-@pytest.mark.parametrize("algorithm", SETTINGS)
+@pytest.mark.parametrize("algorithm", slow_after_the_first(SETTINGS))
 def test_printed_settings_read_back_for_every_preset(cli, algorithm):
     for preset in (bundled("configs") / "presets").glob("*.yaml"):
         result = cli("settings", algorithm, "--preset", preset.stem)

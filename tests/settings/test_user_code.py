@@ -25,7 +25,7 @@ from offline_rl._settings.resolve import resolve
 from tests.support import oracle
 from tests.support.commands import TINY, ended, run, started, wait_until
 from tests.support.datasets import record_random
-from tests.support.runs import outcome, rows_in, stopping_at_evaluation
+from tests.support.runs import outcome, rows_in, slow_after_the_first, stopping_at_evaluation
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 REFERENCES = ["awac.py:AWAC", "residual.py:ResidualIQL", "torchrl_td3bc.py:TorchRLTD3BC"]
@@ -161,6 +161,7 @@ def test_inherited_settings_that_the_algorithm_ignores_are_named(cli):
     assert "do nothing in this run: activation=gelu, critics=3." in cli("train", REFERENCES[2], *words).ok().err
 
 
+@pytest.mark.slow
 def test_changed_idea_is_another_method_and_a_stopped_run_keeps_its_own_code(cli):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for words in (["init", "-q"], ["add", "idea.py", "helper.py"], ["commit", "-qm", "Idea"]):
@@ -187,6 +188,7 @@ def test_changed_idea_is_another_method_and_a_stopped_run_keeps_its_own_code(cli
     assert methods == {f"Idea code={one.record.code.digest[:8]}" for one in (first, second)}
 
 
+@pytest.mark.slow
 def test_someone_elses_run_imports_nothing_without_consent(cli, monkeypatch):
     Path("residual.py").write_text(Path("residual.py").read_text() + "\nopen('imported', 'w').close()\n")
     cli("train", REFERENCES[1], *TINY, "steps=1", "--out", "theirs").ok()
@@ -302,6 +304,7 @@ class RecurrentBC(algorithms.Algorithm):
         return {"actor_loss": torch.stack(errors).mean()}, {}
 
 
+@pytest.mark.slow
 def test_policy_with_memory_evaluates_exports_and_explores(cli, short_fits):
     import gymnasium as gym
 
@@ -374,7 +377,7 @@ def test_check_names_each_mistake(mistake, words):
     assert words in " ".join(offline_rl.check_algorithm(mistaken(mistake), hidden_width=4))
 
 
-@pytest.mark.parametrize("algorithm", [*REFERENCES, RecurrentBC], ids=str)
+@pytest.mark.parametrize("algorithm", slow_after_the_first([*REFERENCES, RecurrentBC]), ids=str)
 def test_check_finds_nothing_in_the_examples(algorithm):
     assert offline_rl.check_algorithm(algorithm, hidden_width=4) == []
 

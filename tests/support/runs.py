@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 from offline_rl._envs.evaluator import Evaluator
@@ -13,6 +14,13 @@ from offline_rl._runs.run import Run
 from offline_rl._train.building import read_checkpoint, saved_policy
 from offline_rl._train.learner import Learner
 from offline_rl._train.requirements import held_out_episodes, store_of
+
+
+def slow_after_the_first(cases):
+    """Cases of a test, of which a quick run takes one."""
+    first, *others = cases
+    as_tuples = (case if isinstance(case, tuple) else (case,) for case in others)
+    return [first, *(pytest.param(*case, marks=pytest.mark.slow) for case in as_tuples)]
 
 
 def read_policy(path):

@@ -1,6 +1,7 @@
 """Every command that uses a GPU, on the machine's own or else on an emulated one. `benchmarks/gpu.py` runs these."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -110,7 +111,8 @@ def test_run_from_a_gpu_is_scored_ranked_exported_and_recorded(cli, short_fits):
     assert cli("eval", "run", "--json").json()["mean_return"] == trained["mean_return"]
     ranking = cli("eval", "run", "--offline", "--policy", "last", "--steps", 2, "--json").json()
     assert len(ranking["policies"]) == 1
-    with _disable_current_modes():  # Exporting traces on the real `meta` device.
+    # Exporting uses no GPU, but torch traces on the real `meta` device, and asks a real GPU for its generator.
+    with _disable_current_modes(), mock.patch.object(torch.cuda, "is_available", lambda: HAS_REAL_GPU):
         assert Path(cli("export-policy", "run", "--json").json()["onnx"]).is_file()
     assert cli("collect", "--run", "run", "--episodes", 1, "--name", "test/again-v0", "--json").json()["episodes"] == 1
 

@@ -17,7 +17,7 @@ from offline_rl._train.lifecycle import create_finetuning, create_run
 from tests.support.commands import SMALL, tiny
 from tests.support.datasets import ID, record_random, write_minari
 from tests.support.oracle import random
-from tests.support.runs import learner_of, outcome, stopping_at_evaluation
+from tests.support.runs import learner_of, outcome, slow_after_the_first, stopping_at_evaluation
 
 RUN = Path("run")
 
@@ -51,6 +51,7 @@ def test_updates_per_env_step_means_what_it_says(cli, ratio, env_steps):
     assert [row["env_steps"] for row in Run.open(RUN).metrics.read()] == env_steps
 
 
+@pytest.mark.slow
 def test_experience_becomes_a_dataset_that_the_environment_agrees_with(cli):
     options = ["steps=430", "warmup_env_steps=20", "checkpoint_every=37"]
     cli("train", "sac", "--env", "Pendulum-v1", *SMALL, *options, "--out", RUN).ok()
@@ -72,6 +73,7 @@ def test_experience_becomes_a_dataset_that_the_environment_agrees_with(cli):
     assert "mean_return" in cli("train", "bc", "--dataset", ID, *SMALL, "steps=1", "--json").json()
 
 
+@pytest.mark.slow
 def test_old_experience_leaves_the_window_and_epsilon_falls(counter):
     options = {"replay_size": 50, "warmup_env_steps": 0, "epsilon": 0, "epsilon_env_steps": 100, "hidden_width": 8}
     run = create_run(resolve("dqn", {"env": counter, "sampler": "per", "critic_learning_rate": 1e-12} | options), None)
@@ -88,6 +90,7 @@ def test_old_experience_leaves_the_window_and_epsilon_falls(counter):
     assert actions[100:].all()
 
 
+@pytest.mark.slow
 def test_environment_that_cannot_repeat_an_episode_is_cut_off_there(cli, counter):
     with stopping_at_evaluation():
         cli("train", "dqn", "--env", counter, *SMALL, "warmup_env_steps=0", "eval_every=10", "steps=20", "--out", RUN)
@@ -114,6 +117,7 @@ def test_fine_tuning_starts_from_the_runs_weights_and_mixes_the_two_sources(cli)
     ] * 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "discrete"), [("cql", True), ("iql", True), ("iql", False), ("rebrac", False)])
 def test_fine_tuned_run_stands_alone_and_its_report_says_how_to_repeat_it(cli, name, discrete):
     cli("train", *tiny(name, discrete), "steps=6", "--out", "runs/start").ok()
@@ -130,6 +134,7 @@ def test_fine_tuned_run_stands_alone_and_its_report_says_how_to_repeat_it(cli, n
     assert outcome(RUN) == outcome(tuned.path)
 
 
+@pytest.mark.slow
 def test_online_runs_sweep_and_report(cli):
     cli("submit", "dqn", "env=CartPole-v1", *SMALL, "steps=3", "warmup_env_steps=5", "--local", "--out", "runs").ok()
     (row,) = cli("report", "runs", "--json").json()["scores"]
@@ -153,7 +158,7 @@ def test_what_cannot_learn_online_is_refused(cli):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("name", ["cql", "iql", "bc"])
+@pytest.mark.parametrize("name", slow_after_the_first(["cql", "iql", "bc"]))
 def test_pixels_train_evaluate_and_record(cli, name):
     dataset = record_random("MinAtar/Breakout-v1")
     assert fetch(dataset).columns["steps/observation"].dtype == "uint8"

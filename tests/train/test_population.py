@@ -22,7 +22,7 @@ from tests.support import oracle
 from tests.support.commands import TINY, ended, sizes, started, wait_until
 from tests.support.datasets import record_random
 from tests.support.graphs import Operations
-from tests.support.runs import outcome, rows_in, slowing_folder, stopping_at_evaluation
+from tests.support.runs import outcome, rows_in, slow_after_the_first, slowing_folder, stopping_at_evaluation
 
 CPU = torch.device("cpu")
 OFFLINE = [form for form in oracle.OFFLINE if find_algorithm(form[0]).algorithm.batchable]
@@ -70,7 +70,7 @@ def assert_equal_to_runs_alone(members):
     oracle.assert_same([member.updater.state() for member in members], alone)
 
 
-@pytest.mark.parametrize(("name", "discrete"), OFFLINE)
+@pytest.mark.parametrize(("name", "discrete"), slow_after_the_first(OFFLINE))
 def test_each_member_equals_the_run_alone_in_float64(name, discrete):
     rates = {key: [1e-2, 3e-3, 1e-4] for key in SETTINGS[name].model_fields if key.endswith("learning_rate")}
     dataset = record_random("CartPole-v1", 3) if discrete else EMBEDDED_ID
@@ -101,6 +101,7 @@ def test_users_windows_goals_images_and_hooks_are_batched_too():
         assert_equal_to_runs_alone(learners(WithEverything, discount=[0.5, 0.9, 0.99], **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cql", "iql", "td3bc"])
 def test_operations_do_not_grow_with_the_members(name):
     counts = []
@@ -141,13 +142,15 @@ class Reading(algorithms.IQL):
 
 @pytest.mark.parametrize(
     ("algorithm", "values", "sizes", "words"),
-    [
-        (Branching, {"expectile": [0.7, 0.9] * 2}, [2, 2], "different values of expectile cannot share"),
-        (Caching, {"max_weight": [50, 100] * 2}, [2, 2], ""),
-        (Reading, {}, [1] * 4, "one by one, because the update cannot be batched"),
-        ("iql", {"sampler": "per"}, [1] * 4, "because sampler=per"),
-        ("iql", {"hidden_width": 256, "batch_size": 256}, [1] * 4, "updates this large"),
-    ],
+    slow_after_the_first(
+        [
+            (Branching, {"expectile": [0.7, 0.9] * 2}, [2, 2], "different values of expectile cannot share"),
+            (Caching, {"max_weight": [50, 100] * 2}, [2, 2], ""),
+            (Reading, {}, [1] * 4, "one by one, because the update cannot be batched"),
+            ("iql", {"sampler": "per"}, [1] * 4, "because sampler=per"),
+            ("iql", {"hidden_width": 256, "batch_size": 256}, [1] * 4, "updates this large"),
+        ]
+    ),
     ids=range(5),
 )
 def test_what_cannot_be_batched_says_so(capfd, algorithm, values, sizes, words):
@@ -162,6 +165,7 @@ def outcomes(folder):
     return {path.parent.name: outcome(path.parent) for path in sorted(Path(folder).glob("*/run.json"))}
 
 
+@pytest.mark.slow
 def test_population_that_is_killed_or_stopped_anywhere_resumes_bit_for_bit(cli, monkeypatch):
     command = ["train", *COMMAND, "steps=120"]
     assert cli(*command, "--out", "whole").ok().err.count("in a population of 4") == 4
@@ -244,6 +248,7 @@ def test_gpu_jobs_hold_the_runs_that_can_be_batched(cli):
     assert "--array=0-1%" in found  # One job of twelve CQL runs, and one of four SAC runs.
 
 
+@pytest.mark.slow
 def test_bfloat16_trains_alone_and_together_and_says_where_it_is_emulated(cli):
     command = ["train", "cql", *TINY, "steps=3"]
     exact = Run.open(Path(cli(*command, "--json").json()["run"])).metrics.read()[-1]["train/td_loss"]

@@ -69,6 +69,7 @@ OPTIONS = {
 ALIKE = {("dt", False), ("gcbc", True), ("gciql", False)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "discrete"), [form for form in FORMS if form not in ALIKE])
 def test_killed_run_ends_bit_for_bit_like_an_unbroken_one(cli, name, discrete):
     options = dict(word.split("=") for word in [*INTERVALS, "steps=230", *OPTIONS[name, discrete].split()])
@@ -78,6 +79,7 @@ def test_killed_run_ends_bit_for_bit_like_an_unbroken_one(cli, name, discrete):
     assert resumed == whole
 
 
+@pytest.mark.slow
 def test_fine_tuning_that_is_killed_and_stopped_ends_bit_for_bit_the_same(cli):
     cli("train", *tiny("calql"), *INTERVALS, "steps=5", "--out", "start").ok()
     command = ["finetune", "start", "steps=370", "warmup_env_steps=10", "sampler=per"]
@@ -101,12 +103,14 @@ def test_stop_during_an_evaluation_repeats_it(cli, stopped):
     assert "already finished" in cli("resume", RUN).ok().err
 
 
+@pytest.mark.slow
 def test_damaged_checkpoint_falls_back_to_the_one_before(cli, stopped):
     flip_byte(stopped.checkpoints()[-1])
     assert "is damaged, so the run goes on from step-000000053" in cli("resume", RUN).ok().err
     assert outcome(RUN) == outcome(WHOLE)
 
 
+@pytest.mark.slow
 def test_run_with_no_whole_checkpoint_keeps_its_metrics(cli, stopped):
     before = stopped.metrics.read()
     for path in stopped.checkpoints():
@@ -115,6 +119,7 @@ def test_run_with_no_whole_checkpoint_keeps_its_metrics(cli, stopped):
     assert stopped.metrics.read() == before
 
 
+@pytest.mark.slow
 def test_what_is_learned_cannot_change_within_a_run(cli, stopped):
     cli("resume", RUN, "discount=0.5").refused("discount cannot change")
     config = RUN / "config.yaml"

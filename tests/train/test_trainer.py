@@ -15,7 +15,7 @@ from offline_rl._runs.run import Run
 from tests.support.commands import SMALL, TINY, tiny
 from tests.support.datasets import ID, box, edit_metadata, episode, flip_byte, write_minari
 from tests.support.oracle import FORMS
-from tests.support.runs import read_policy
+from tests.support.runs import read_policy, slow_after_the_first
 
 RUN = Path("run")
 LARGER = ("sacn", "edac", "dt", "fql", "gcbc", "gciql", "dreamer", "efficientzero")
@@ -28,7 +28,9 @@ def write_pendulum(**options):
 
 @pytest.mark.parametrize(
     ("name", "discrete"),
-    [(name, discrete) for name, discrete in FORMS if name not in LARGER or (discrete and "gc" not in name)],
+    slow_after_the_first(
+        [(name, discrete) for name, discrete in FORMS if name not in LARGER or (discrete and "gc" not in name)]
+    ),
 )
 def test_run_folder_holds_everything_and_can_be_moved(cli, name, discrete):
     result = cli("train", *tiny(name, discrete), "--steps", 25, "log_every=10", "eval_every=8", "--json").json()
@@ -52,7 +54,7 @@ def test_run_folder_holds_everything_and_can_be_moved(cli, name, discrete):
     cli("eval", RUN, "--policy", 8).refused("Choose from last, best, 7, 13, 19")
 
 
-@pytest.mark.parametrize("name", ["cql", "td3bc"])
+@pytest.mark.parametrize("name", slow_after_the_first(["cql", "td3bc"]))
 def test_metrics_are_means_over_the_interval(cli, name):
     for every in (1, 6):
         cli("train", name, *TINY, "steps=6", f"log_every={every}", "--out", every).ok()
@@ -61,6 +63,7 @@ def test_metrics_are_means_over_the_interval(cli, name):
         assert pooled[key] == pytest.approx(np.mean([row[key] for row in single if key in row]), rel=1e-12)
 
 
+@pytest.mark.slow
 def test_config_file_of_a_run_reproduces_it_and_a_seed_changes_it(cli):
     cli("train", "cql", *TINY, "steps=5", "--out", "first").ok()
     cli("train", "cql", "--config", "first/config.yaml", "--out", "again").ok()
@@ -69,6 +72,7 @@ def test_config_file_of_a_run_reproduces_it_and_a_seed_changes_it(cli):
     assert first == again != other
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cql", "iql", "bc"])
 def test_policy_recovers_a_known_function_in_the_datas_units(cli, name):
     def function(observations):
@@ -95,6 +99,7 @@ def test_policy_recovers_a_known_function_in_the_datas_units(cli, name):
     assert np.abs(actions - function(fresh)).mean() < 0.1 * function(fresh).std()
 
 
+@pytest.mark.slow
 def test_evaluation_equals_a_plain_gymnasium_loop(cli):
     write_pendulum(ref_min_score=-2000, ref_max_score=0)
     cli("train", "iql", "--dataset", ID, *SMALL, "steps=3", "reward_scale=4", "eval_seed=7", "--out", RUN).ok()
@@ -137,6 +142,7 @@ def test_unusable_environment_is_explained_and_training_goes_on(cli, changes, wo
     assert words in cli("train", "iql", "--dataset", ID, *SMALL, "steps=1").ok().err
 
 
+@pytest.mark.slow
 def test_divergence_ends_the_run_and_keeps_the_last_good_checkpoint(cli):
     rewards = np.zeros(2000)
     rewards[7] = 1e30  # Its square overflows, once a batch draws it.
@@ -167,7 +173,7 @@ def test_missing_gpu_is_refused_before_anything_is_made(cli):
     assert list(Path().iterdir()) == []
 
 
-@pytest.mark.parametrize("name", ["cql", "iql", "bc"])
+@pytest.mark.parametrize("name", slow_after_the_first(["cql", "iql", "bc"]))
 def test_discrete_policy_learns_the_rewarded_choice_in_the_spaces_own_numbers(cli, name):
     rng = np.random.default_rng(0)
     observations = rng.normal(size=(10, 51, 2))
