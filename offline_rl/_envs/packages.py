@@ -34,8 +34,24 @@ _ENGINES = {
     "gymnasium.envs.mujoco": "mujoco",
     "gymnasium_robotics": "mujoco",
     "ogbench": "mujoco",
+    "offline_rl._envs.mazes": "mujoco",
     "gymnasium.envs.box2d": "box2d",
 }
+
+
+def _register_mazes() -> None:
+    for name, point_steps, ant_steps in (("umaze", 300, 700), ("medium", 600, 1000), ("large", 800, 1000)):
+        for key, creator, steps, arguments in (
+            (f"Maze2d-{name}-v1", "Maze2d", point_steps, {}),
+            (f"Maze2d-{name}-dense-v1", "Maze2d", point_steps, {"dense": True}),
+            (f"AntMaze-{name}-v2", "AntMaze", ant_steps, {}),
+        ):
+            if key not in gym.registry:
+                entry_point = f"offline_rl._envs.mazes:{creator}"
+                gym.register(key, entry_point, max_episode_steps=steps, kwargs={"name": name} | arguments)
+
+
+_register_mazes()
 
 
 class NoEnvironment(OfflineRLError):

@@ -14,6 +14,7 @@ from offline_rl._schema.manifest import Reference
 
 class D4RLDataset(NamedTuple):
     task: str
+    kind: str
     family: dict[str, Any]
     successor: str | None
 
@@ -23,11 +24,11 @@ def entries() -> dict[str, D4RLDataset]:
     datasets = {}
     for family in read_yaml(bundled("datasets") / "d4rl.yaml").values():
         for task, kind in itertools.product(family["reference"], family["kinds"]):
-            minari_id = family["successor"].format(task=task.rpartition("-")[2], kind=kind)
+            minari_id = family["successor"].format(task=task.removeprefix("maze2d-"), kind=kind)
             has_successor = kind not in family.get("without_successor", [])
             stem = f"{task}-{kind}" if kind else task
             for version in range(3):
-                datasets[f"{stem}-v{version}"] = D4RLDataset(task, family, minari_id if has_successor else None)
+                datasets[f"{stem}-v{version}"] = D4RLDataset(task, kind, family, minari_id if has_successor else None)
     return datasets
 
 
@@ -53,15 +54,22 @@ def identify(given: str | None, file_stem: str) -> str | None:
     if given and given.lower() not in entries():
         nearest = did_you_mean(given, entries())
         raise OfflineRLError(f"{given!r} is not a D4RL name.{nearest} Write it as hopper-medium-v2.")
-    name = (given or re.sub(r"-sparse(?=-v\d$)", "", file_stem).replace("_", "-")).lower()
-    return name if name in entries() else None
+    official = {stem: name for entry in entries().values() for stem, name in entry.family.get("files", {}).items()}
+    name = (given or official.get(file_stem) or re.sub(r"-sparse(?=-v\d$)", "", file_stem).replace("_", "-")).lower()
+    if name not in entries():
+        return None
+    versions = list(map(str, entries()[name].family.get("file_versions", range(3))))
+    if given and name[-1] not in versions:
+        raise OfflineRLError(f"The scores and episodes of {given} differ from v{versions[0]}'s. Leave out --d4rl.")
+    return name if name[-1] in versions else None
 
 
 def import_options(name: str, environment: dict[str, Any] | None) -> dict[str, Any]:
     entry = entries()[name]
     low, high = map(float, entry.family["reference"][entry.task])
     notes = [f"taken to be D4RL's {name}, so D4RL's reference scores apply; `--d4rl none` turns that off"]
-    stand_in = entry.family.get("environment", {}).get(entry.task)
+    stand_ins = entry.family.get("environment", {})
+    stand_in = stand_ins.get(entry.task) or stand_ins.get(entry.kind)
     if stand_in and not environment:
         from offline_rl._envs.make import registered_spec
 
