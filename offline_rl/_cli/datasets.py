@@ -113,8 +113,19 @@ def collect(
     as_json: Json = False,
 ) -> None:
     """Record a dataset from a random policy or a trained run, or save an online run's experience."""
-    actor = {"env": env, "run": run, "replay": replay, "policy": policy, "noise": noise}
-    dataset = offline_rl.collect(name, **actor, episodes=episodes, steps=steps, seed=seed, force=force, yes=yes)
+    dataset = offline_rl.collect(
+        name,
+        env=env,
+        run=run,
+        replay=replay,
+        policy=policy,
+        noise=noise,
+        episodes=episodes,
+        steps=steps,
+        seed=seed,
+        force=force,
+        yes=yes,
+    )
     show_datasets([dataset], as_json)
 
 

@@ -1,42 +1,34 @@
 import re
-import statistics
-from pathlib import Path
 
-from offline_rl._settings.registry import SETTINGS
-from offline_rl._settings.resolve import resolve
-from offline_rl._settings.schema import as_text
+import nbclient
+import nbformat
+import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support.pages import DOCS, PAGES
 
 
-def settings_tables():
-    """A table for each set of algorithms that share keys, the largest set first."""
-    defaults, tables = {name: dict(resolve(name)) for name in SETTINGS}, {}
-    owners = {}
-    for name, model in SETTINGS.items():
-        for key, field in list(model.model_fields.items())[1:]:
-            owners.setdefault((key, field.description), []).append(name)
-    for (key, meaning), names in owners.items():
-        values = {name: f"`{as_text(defaults[name][key])}`" for name in names}
-        usual = statistics.mode(values.values())
-        others = {
-            value: [name for name in names if values[name] == value] for value in values.values() if value != usual
-        }
-        default = "; ".join([usual, *(f"{', '.join(having)} {value}" for value, having in others.items())])
-        tables.setdefault(tuple(values), []).append(f"| `{key}` | {default} | {meaning} |\n")
-    return "".join(
-        f"\n## {'Every algorithm' if len(names) == len(SETTINGS) else ', '.join(names)}\n\n"
-        f"| Key | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
-        for names, rows in sorted(tables.items(), key=lambda table: -len(table[0]))
-    )
+@pytest.mark.parametrize("page", PAGES)
+def test_generated_page_matches_the_code(page):
+    assert (DOCS / page).read_text() == PAGES[page](), "Run `python -m tests.support.pages`."
 
 
-def test_settings_page_matches_the_code():
-    assert (ROOT / "docs/settings.md").read_text().endswith(settings_tables()), settings_tables()
+@pytest.mark.slow
+def test_python_page_runs_as_a_notebook(tmp_path):
+    cells = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL)
+    checks = [
+        "assert len(runs) == 4",
+        "assert abs(heats[q.argmax()] - 0.75) < 0.3",
+        "assert ranking.policies[0].verdict == 'better'",
+        "assert score.mean_return > dataset.returns.mean",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, [*cells, *checks])))
+    nbclient.execute(notebook, timeout=600)
+    written = {path.name for path in (tmp_path / "work").iterdir()}
+    assert {"q.png", "report.html", "heater.onnx"} <= written
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*DOCS.parent.glob("*.md"), *DOCS.rglob("*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / (target or page.name)
             assert path.exists(), (page, target)
