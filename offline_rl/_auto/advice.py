@@ -57,19 +57,14 @@ def _ignores(settings: Settings, preset: str) -> bool:
 
 
 def variety_facts(store: Store) -> dict[str, Any] | None:
-    """Whether RL has the room to beat cloning. None if the data has no rewards."""
+    """How much the actions and the returns vary. That does not foretell what RL gains. None if there are no rewards."""
     if not store.manifest.has_rewards:
         return None
     survey = survey_of(store)
-    actions = f"Given the observation, actions vary {survey.action_variety:.0%} as much as random ones would"
-    returns = f"returns vary by {survey.return_spread:.0%} of their size"
+    text = f"given the observation, actions vary {survey.action_variety:.0%} as much as random ones would."
     if survey.return_spread == 0 and survey.usual_reward_share == 1:
-        verdict = "too little. Every episode earns the same, so no action is known to beat another."
-    elif survey.is_deterministic:
-        verdict = f"too little. {actions}, so the log hardly shows what others do. Expect to match cloning."
-    elif survey.is_narrow:
-        verdict = f"little. {actions}, but {returns}, as with one policy. Expect little gain on cloning."
+        text += " Every episode earns the same, so no action is known to beat another."
     else:
-        verdict = f"enough for RL to beat cloning. {actions}, and {returns}."
+        text += f" Returns vary by {survey.return_spread:.0%} of their size."
     measures = {name: getattr(survey, name) for name in ("action_variety", "predictability", "return_spread")}
-    return measures | {"enough": verdict.startswith("enough"), "verdict": verdict}
+    return measures | {"verdict": text}

@@ -13,6 +13,7 @@ from offline_rl._store.rounding import extremes
 from offline_rl._store.store import STEPS, column_names
 
 PILED_SHARE = 0.25
+LONGEST_BY_CHANCE = 9
 WILD_RATIO = 1e4
 WILD_SIZE = 1e8
 LOOSE_BOUNDS_RATIO = 100
@@ -107,11 +108,13 @@ def _time_limit_faults(description: Description, blocks: Blocks) -> Iterator[str
 
 def _duplicate_faults(description: Description, blocks: Blocks) -> Iterator[str]:
     hashes = np.concatenate(list(blocks("episodes/hash")))
-    hashes.sort()
-    repeats = (hashes[1:] == hashes[:-1]).sum()
-    # Single steps of a few categories repeat by chance.
+    lengths = np.concatenate(list(blocks("episodes/length")))
+    _, firsts, counts = np.unique(hashes, return_index=True, return_counts=True)
+    repeats = len(hashes) - len(firsts)
+    # Where states recur, the shortest episodes repeat by chance, and so do single steps of a few categories.
     has_categories = any(field.kind not in ("box", "image") for field in description.observations)
-    if repeats and not (has_categories and all((block == 1).all() for block in blocks("episodes/length"))):
+    shortest_suspect = max(min(np.median(lengths), LONGEST_BY_CHANCE + 1), 2 if has_categories else 1)
+    if (lengths[firsts[counts > 1]] >= shortest_suspect).any():
         yield f"duplicate episodes: {repeats:,} of {len(hashes):,} repeat another exactly"
 
 

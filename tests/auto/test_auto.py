@@ -73,11 +73,11 @@ def test_survey_measures_what_the_log_was_made_with():
 @pytest.mark.parametrize(
     ("log", "expected", "variety"),
     [
-        ({}, {"n_step": 10, "inverse_temperature": 1, "discount": 0.99}, "enough for RL"),
-        ({"noise": None}, {"n_step": 1, "inverse_temperature": 2}, "enough for RL"),
-        ({"spread": 0.1, "early_end": True}, {"n_step": 10, "inverse_temperature": 0.3}, "little. "),
-        ({"noise": 0}, {"inverse_temperature": 0.3}, "too little"),
-        ({"end": "truncated"}, {"discount": 0.95}, "enough"),
+        ({}, {"n_step": 10, "inverse_temperature": 1, "discount": 0.99}, "actions vary 18%"),
+        ({"noise": None}, {"n_step": 1, "inverse_temperature": 2}, "actions vary 99%"),
+        ({"spread": 0.1, "early_end": True}, {"n_step": 10, "inverse_temperature": 0.3}, "Returns vary by"),
+        ({"noise": 0}, {"inverse_temperature": 0.3}, "actions vary 0%"),
+        ({"end": "truncated"}, {"discount": 0.95}, "Returns vary by"),
         ({"sparse": True, "steps": 400, "episodes": 3}, {"discount": 0.995}, ""),
         ({"scale": 0, "steps": 1, "episodes": 1}, {"reward_scale": 1}, "Every episode earns the same"),
     ],

@@ -42,3 +42,8 @@ def test_sound_data_has_no_faults(cli):
     assert "No faults found" in said
     assert "box[3] from -1 to 1" in said
     assert "Returns: mean 1,151" in said
+
+
+def test_shortest_episodes_may_repeat_by_chance(cli):
+    write_minari([*(healthy(n) for n in range(5)), healthy(0, steps=1), healthy(0, steps=1)])
+    assert "duplicate" not in cli("info", ID).ok().out
