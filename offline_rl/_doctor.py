@@ -41,7 +41,7 @@ class Finding:
 def doctor() -> list[Finding]:
     """Check torch and the GPUs, the simulators, rendering, SLURM, W&B and the folder that holds stores."""
     findings: list[Finding] = []
-    for check in (_torch, _simulators, _rendering, _slurm, _wandb, _home):
+    for check in (_torch, _compiler, _simulators, _rendering, _slurm, _wandb, _home):
         try:
             findings += check()
         except Exception as error:  # A broken install is what this command is for.
@@ -66,6 +66,16 @@ def _torch() -> Iterator[Finding]:
             yield Finding("gpu", "problem", fault)
         else:
             yield Finding("gpu", "ok", f"cuda:{index}, {torch.cuda.get_device_name(index)}, runs a matrix product.")
+
+
+def _compiler() -> Iterator[Finding]:
+    from offline_rl._train.compiled.compiler import cache_folder, why_no_compiler
+
+    reason = why_no_compiler()
+    if reason:
+        yield Finding("engine", "note", f"Runs train eagerly, which is slower, because {reason}.")
+    else:
+        yield Finding("engine", "ok", f"Long runs compile their update, and keep the result in {cache_folder()}.")
 
 
 def _simulators() -> Iterator[Finding]:

@@ -84,12 +84,14 @@ def duration(seconds: float) -> str:
 
 
 @contextlib.contextmanager
-def progress(label: str, total: int, unit: str, start: int = 0) -> Iterator[Report]:
+def progress(
+    label: str, total: int, unit: str, start: int = 0, clock: Callable[[], float] = time.monotonic
+) -> Iterator[Report]:
     """Yield a function that takes the amount done: a bar on a terminal, an occasional plain line elsewhere."""
-    began = time.monotonic()
+    began = clock()
 
     def describe(done: int) -> str:
-        rate = max(done - start, 0) / max(time.monotonic() - began, 1e-9)
+        rate = max(done - start, 0) / max(clock() - began, 1e-9)
         eta = duration(max(total - done, 0) / rate) if rate else "unknown"
         if not total:
             return f"{done:,} {unit}, {rate:,.0f}/s"

@@ -25,6 +25,7 @@ from offline_rl._launch.prepare import prepared, require_importable
 from offline_rl._launch.status import NO_SPACE, JobRecord, is_wanted, last_line
 from offline_rl._runs.run import Run
 from offline_rl._settings import populations
+from offline_rl._settings.engines import engine_for
 from offline_rl._train.requirements import require_device
 
 GPU_SHARE_VARIABLE = "OFFLINE_RL_GPU_SHARE"
@@ -111,7 +112,9 @@ def _worker_groups(runs: Sequence[Run], parallel: int, gpu_count: int) -> list[l
         processors = min(gpu_count, parallel) if on_gpu else parallel
         parts = populations.split(alike, math.ceil(processors * len(alike) / len(runs)))
         has_enough = len(alike) >= populations.FEWEST_CPU_MEMBERS * len(parts)
-        is_faster = on_gpu or (has_enough and populations.is_small(settings, alike[0].record.dataset))
+        dataset = alike[0].record.dataset
+        is_eager = engine_for(settings, dataset) == "eager"
+        is_faster = on_gpu or (has_enough and is_eager and populations.is_small(settings, dataset))
         groups += parts if is_faster and not populations.why_alone(settings) else [[run] for run in alike]
     return groups
 

@@ -29,6 +29,7 @@ Group = TypeVar("Group", bound="Settings")
 OPERATIONAL = (
     "device",
     "threads",
+    "engine",
     "checkpoint_every",
     "checkpoint_seconds",
     "keep_checkpoints",
@@ -97,6 +98,8 @@ class Settings(Strict):
     """`cpu`, `cuda` or `cuda:N`; `auto` takes a GPU where there is one."""
     threads: Annotated[Annotated[int, Field(ge=1, le=1024), Whole] | None, Nullable] = None
     """CPU threads, capped at the cores this process may use; `null` takes up to 8."""
+    engine: Annotated[Literal["auto", "compiled", "eager"], AnyCase] = "auto"
+    """`compiled` compiles the update, and `eager` does not; `auto` compiles a run that is long enough to gain."""
     wandb: bool = False
     """Mirror the metrics to Weights & Biases."""
     wandb_project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] = "offline-rl"

@@ -3,15 +3,12 @@
 import collections
 import contextlib
 import copy
-import pickle
-import random
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -33,6 +30,7 @@ from offline_rl._settings.schema import CriticSettings, Settings
 from offline_rl._train.building import build_algorithm, is_in_library
 from offline_rl._train.device import CPU
 from offline_rl._train.population import places_of_weights, substituted
+from offline_rl._train.rewinding import global_generators, plain_attributes
 from offline_rl._train.updater import Updater
 from offline_rl.algorithms.base import Algorithm, DataSummary, annotated, form_for
 from offline_rl.nets import Actor
@@ -144,14 +142,14 @@ class Trial:
 
 
 def _mistakes(entry: RegisteredAlgorithm, settings: Settings, discrete: bool) -> Iterator[str]:
-    generators = _global_generators()
+    generators = global_generators()
     trial = Trial(entry, settings, discrete)
     start = trial.saved()
     for number in range(1, UPDATES + 1):
         trial.update(number)
     halfway = trial.saved()
     switches = trial.updater.switches()
-    attributes = _attributes(trial)
+    attributes = plain_attributes(trial.algorithm)
     # The tensors are kept, so that a new one cannot get an old one's address.
     tensors = {name: tensor.detach() for name, tensor in weights_of(trial.algorithm).items()}
     traces = collections.defaultdict(set)
@@ -163,13 +161,13 @@ def _mistakes(entry: RegisteredAlgorithm, settings: Settings, discrete: bool) ->
 
     unsaved = [
         f"It draws from {name}, which a checkpoint does not hold. Use `noise`, or torch's own functions."
-        for name, state in _global_generators().items()
+        for name, state in global_generators().items()
         if state != generators[name]
     ]
     unsaved += [
         f"`{name}` changes in training but is no parameter or buffer, so a resumed run would lose it. Use "
         "`register_buffer` and change it in place; `self.updates` counts updates, and `self.every(n)` tests the count."
-        for name, value in _attributes(trial).items()
+        for name, value in plain_attributes(trial.algorithm).items()
         if value != attributes.get(name)
     ]
     yield from unsaved
@@ -186,30 +184,6 @@ def _mistakes(entry: RegisteredAlgorithm, settings: Settings, discrete: bool) ->
     fault = _device_fault(Trial(entry, settings, discrete, FAKE_DEVICE)) or _vmap_fault(trial)
     if fault:
         yield fault
-
-
-def _global_generators() -> dict[str, Any]:
-    return {"Python's `random`": random.getstate(), "NumPy's generator": pickle.dumps(np.random.get_state())}
-
-
-def _attributes(trial: Trial) -> dict[str, str]:
-    """The plain attributes of every module, as text."""
-
-    def described(value: Any) -> str:
-        if isinstance(value, Tensor):
-            return "" if id(value) in saved else repr(value.flatten()[:1000].tolist())
-        if isinstance(value, np.random.Generator | torch.Generator | random.Random):
-            return repr(value.get_state().tolist() if isinstance(value, torch.Generator) else pickle.dumps(value))
-        return repr(value) if isinstance(value, int | float | str | np.ndarray | np.generic) else ""
-
-    saved = set(map(id, weights_of(trial.algorithm).values()))
-    return {
-        f"{path}.{name}".lstrip("."): "".join(map(described, tree_leaves(value)))
-        for path, module in trial.algorithm.named_modules()
-        if not type(module).__module__.startswith(("torch", "tensordict"))
-        for name, value in vars(module).items()
-        if name not in ("_update_number", "_parameters", "_buffers")
-    }
 
 
 def _ends_alike(resumed: Trial, end: Mapping[str, Tensor]) -> bool:

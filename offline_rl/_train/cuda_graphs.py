@@ -11,12 +11,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offline_rl._core.console import note_once, warn
 from offline_rl._core.errors import first_line
+from offline_rl._train.device import generator_of
+from offline_rl._train.rewinding import State, copy_of, difference, put_back
 
 # Optimisers, libraries and caches set themselves up in the first calls, which a graph must not record.
 EAGER_CALLS = 2
-# Some GPU kernels add in no fixed order, and Adam turns a tiny gradient's last bits into a whole step. So a tensor may
-# differ by this share of how far the updates moved it. A value that a graph froze by mistake differs by far more.
-TOLERANCE = 0.05
 
 
 @dataclasses.dataclass
@@ -27,9 +26,7 @@ class _Graph:
 
 
 class Graphs:
-    """`state` gives every tensor that updates change."""
-
-    def __init__(self, device: torch.device, state: Callable[[], dict[str, Tensor]]) -> None:
+    def __init__(self, device: torch.device, state: State) -> None:
         self.device = device
         self.state = state
         self.enabled = device.type != "cpu"
@@ -40,7 +37,7 @@ class Graphs:
 
     def run(self, variant: Hashable, seed: int, function: Callable[..., Any], *inputs: Any) -> Any:
         """Call the function, or replay its graph. `seed` is for algorithms that draw from torch's own generator."""
-        self._reseed(seed)
+        generator_of(self.device).manual_seed(seed)
         if self.device.type == "cpu":
             return function(*inputs)
         captured = self._graphs.get(variant)
@@ -55,31 +52,26 @@ class Graphs:
             return self._capture(variant, seed, function, tree_map_only(Tensor, torch.clone, inputs))
         return function(*inputs)
 
-    def _reseed(self, seed: int) -> None:
-        on_cpu = self.device.type == "cpu"
-        generator = torch.default_generator if on_cpu else torch.cuda.default_generators[torch.cuda.current_device()]
-        generator.manual_seed(seed)
-
     def _capture(self, variant: Hashable, seed: int, function: Callable[..., Any], inputs: Any) -> Any:
         """Whether or not it succeeds, the state ends as the eager updates left it."""
-        before = self._copy()
+        before = copy_of(self.state)
         outputs = function(*inputs)
-        after = self._copy()
+        after = copy_of(self.state)
         graph = torch.cuda.CUDAGraph()
         try:
-            self._put_back(before)
+            put_back(self.state, before)
             # A failed capture leaves its own stream current, so the outer block puts ours back. Other threads go on.
             with (
                 torch.cuda.stream(torch.cuda.current_stream()),
                 torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
             ):
                 static_outputs = function(*inputs)
-            self._reseed(seed)
+            generator_of(self.device).manual_seed(seed)
             graph.replay()
-            fault = self._difference(before, after)
+            fault = difference(self.state, before, after)
         except Exception as error:
             fault = f"capturing it failed ({first_line(_first_cause(error))})"
-        self._put_back(after)
+        put_back(self.state, after)
         if fault:
             warn(f"The update cannot run as a CUDA graph: {fault}. Training goes on eagerly, which is slower.")
             self.enabled = False
@@ -88,25 +80,6 @@ class Graphs:
             note_once("The update runs as a CUDA graph.")
             self._graphs[variant] = _Graph(graph, inputs, static_outputs)
         return outputs
-
-    def _copy(self) -> dict[str, Tensor]:
-        return {name: tensor.detach().clone() for name, tensor in self.state().items()}
-
-    @torch.no_grad()
-    def _put_back(self, saved: dict[str, Tensor]) -> None:
-        for name, tensor in self.state().items():
-            tensor.copy_(saved[name])
-            tensor.grad = None
-
-    def _difference(self, before: dict[str, Tensor], eager: dict[str, Tensor]) -> str | None:
-        for name, tensor in self.state().items():
-            # A diverged member of a population is NaN either way.
-            replayed, expected, start = (
-                values.detach().double().nan_to_num(0, 0, 0) for values in (tensor, eager[name], before[name])
-            )
-            if (replayed - expected).norm() > TOLERANCE * (expected - start).norm() + 1e-6 * expected.norm():
-                return f"its {name} differs from that of the same updates run eagerly"
-        return None
 
 
 def _first_cause(error: BaseException) -> BaseException:

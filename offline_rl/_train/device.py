@@ -47,6 +47,11 @@ def choose_device(name: str) -> torch.device:
     return gpu_device(index)
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    """The one that torch's own functions draw from."""
+    return torch.default_generator if device == CPU else torch.cuda.default_generators[torch.cuda.current_device()]
+
+
 def choose_threads(wanted: int | None, most: int | None = None) -> int:
     return min(wanted or min(torch.get_num_threads(), MOST_DEFAULT_THREADS), most or usable_cores())
 

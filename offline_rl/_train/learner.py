@@ -20,6 +20,7 @@ from offline_rl._runs.run import Run
 from offline_rl._settings.registry import RegisteredAlgorithm
 from offline_rl._settings.schema import CriticSettings, OnlineSettings
 from offline_rl._train.building import Seeds, build_algorithm
+from offline_rl._train.compiled.engine import Engine
 from offline_rl._train.cuda_graphs import Graphs
 from offline_rl._train.online import Explorer, env_steps_before, most_env_steps
 from offline_rl._train.prioritised import scores_of, td_rows
@@ -53,6 +54,7 @@ class Learner:
                     DataSummary(dataset.returns.min, dataset.returns.max, scaler.mean, scaler.std)
                 )
         self.updater = Updater(self.algorithm, Stream(self.seeds.noise, device))
+        self.engine = Engine(self.updater)
         self.graphs = Graphs(device, self.updater.state)
 
         self.options = BatchOptions.of(settings, dataset, self.algorithm.needs, run.is_online)
@@ -98,19 +100,20 @@ class Learner:
 
     def update(self, until: int, check_stop: Callable[[], None] = lambda: None) -> None:
         """Take the environment steps that come before the next update, and make it. One call makes one update."""
+        if not self.algorithm.needs.remembers_rows:  # Otherwise drawing the batch has already changed the state.
+            self.engine.check_stop = check_stop
         if self.explorer:
             self._explore(self.explorer, check_stop)
-        inputs: list[Any]
         if self._batches_at_once > 1:
             inputs = [self._batch_drawn_ahead()]
         else:
             random = self.row_stream.at(self.step)
             inputs = [self._annotated(self.sampler.uniform(random))]
-            inputs += self._candidates(random) if self._resamples else ()
+            inputs += [self._candidates(random)] if self._resamples else []
         number = self.step + 1
         variant = self.updater.variant(number, 1) if self.graphs.enabled else None
         scores = self.graphs.run(
-            variant, self.seeds.noise + number, lambda *batch: self.updater(number, *batch), *inputs
+            variant, self.seeds.noise + number, lambda *batch: self.engine(number, *batch), *inputs
         )
         if any(pool.priorities for pool in self.sampler.pools):
             self.sampler.refresh(scores)
@@ -147,12 +150,12 @@ class Learner:
             cast(RememberingSampler, self.sampler).keep(rows["notes"], result["notes"].cpu())
         return result
 
-    def _candidates(self, random: Random) -> tuple[Rows, Tensor]:
-        """The rows that a sampler offers the TD loss, and their importance weights."""
+    def _candidates(self, random: Random) -> Rows:
+        """The rows that a sampler offers the TD loss, with their `importance` weights."""
         algorithm = cast(CriticAlgorithm, self.algorithm)
         if not isinstance(self.sampler, PrioritisedSampler):
             candidates = self.sampler.uniform(random, algorithm.settings.laber_factor)
-            return candidates, torch.ones(1, len(candidates["action"]))
+            return candidates | {"importance": torch.ones(1, len(candidates["action"]))}
 
         def score(rows: Rows) -> Tensor:
             return scores_of(algorithm, td_rows(algorithm, self.on_device(rows), 1, self.updater.noise.at(-1)))
@@ -160,7 +163,8 @@ class Learner:
         if self.step == 0 and self.data:
             torch.default_generator.manual_seed(self.seeds.noise)
             self.sampler.score_all(self.data, score)
-        return self.sampler.candidates(random, progress=(self.step + 1) / self.settings.steps)
+        candidates, importance = self.sampler.candidates(random, progress=(self.step + 1) / self.settings.steps)
+        return candidates | {"importance": importance}
 
     def on_device(self, rows: Rows) -> Rows:
         return {name: values.to(self.device) for name, values in rows.items()}
@@ -186,5 +190,6 @@ class Learner:
         self.updater.restore(kept | {"algorithm.updates": self.algorithm.updates}, record.get("switches"))
 
     def close(self) -> None:
+        self.engine.close()
         if self.explorer:
             self.explorer.close()

@@ -36,6 +36,8 @@ from offline_rl._settings.populations import (
     why_alone,
 )
 from offline_rl._train.building import build_algorithm, settings_read
+from offline_rl._train.compiled.compiler import why_no_compiler
+from offline_rl._train.compiled.engine import Engine
 from offline_rl._train.cuda_graphs import Graphs
 from offline_rl._train.device import CPU, gpu_memory
 from offline_rl._train.learner import Learner
@@ -56,12 +58,8 @@ class Snapshot:
     step: int
     tensors: Mapping[str, Tensor]
     switches: Switches
-    copied: "torch.cuda.Event | None"
-    """On a GPU, when the copy to the host will have ended."""
 
     def hand_to(self, learners: Sequence[Learner]) -> None:
-        if self.copied:
-            self.copied.synchronize()
         for member, learner in enumerate(learners):
             tensors = self.tensors
             if len(learners) > 1:
@@ -70,7 +68,7 @@ class Snapshot:
 
 
 class Population(contextlib.AbstractContextManager["Population"]):
-    def __init__(self, learners: Sequence[Learner], device: torch.device) -> None:
+    def __init__(self, learners: Sequence[Learner], device: torch.device, engine: str = "eager") -> None:
         first = learners[0]
         assert first.data
         self.device = device
@@ -78,6 +76,7 @@ class Population(contextlib.AbstractContextManager["Population"]):
         self._batch_size = first.settings.batch_size
         self._seed = first.seeds.noise
         self.updater = StackedUpdater(learners, device) if len(learners) > 1 else _copy_of_updater(first, device)
+        self.engine = Engine(self.updater, engine)
         self.graphs = Graphs(device, self.updater.state)
         self._updates_per_graph = 0  # The first update on a GPU is measured, to choose it.
 
@@ -92,10 +91,13 @@ class Population(contextlib.AbstractContextManager["Population"]):
         self._loading: collections.deque[Future[Rows]] = collections.deque()
 
     def __exit__(self, *_: object) -> None:
+        self.engine.close()
         self._loader.shutdown(cancel_futures=True)
 
     def update(self, until: int, check_stop: Callable[[], None] = lambda: None) -> None:
         """Make one update, or one graph's worth if that ends no later than update `until`."""
+        if not self.graphs.enabled:  # A graph's updates cannot stop halfway.
+            self.engine.check_stop = check_stop
         if not (self.resident and self.graphs.enabled):
             self._update(1)
         elif not self._updates_per_graph:
@@ -114,12 +116,12 @@ class Population(contextlib.AbstractContextManager["Population"]):
         def draw_and_update() -> None:
             for number in range(first, first + count):
                 random = self._row_stream.at(self.updater.algorithm.updates)
-                self.updater(number, self.data.sample(self._batch_size, random))
+                self.engine(number, self.data.sample(self._batch_size, random))
 
         if self.resident:
             self.graphs.run(variant, self._seed + first, draw_and_update)
         else:
-            self.graphs.run(variant, self._seed + first, lambda rows: self.updater(first, rows), self._prefetched())
+            self.graphs.run(variant, self._seed + first, lambda rows: self.engine(first, rows), self._prefetched())
         self.step += count
 
     def _prefetched(self) -> Rows:
@@ -135,14 +137,9 @@ class Population(contextlib.AbstractContextManager["Population"]):
         return self._loading.popleft().result()
 
     def snapshot(self) -> Snapshot:
-        """A copy of the state on the host. A GPU makes it in its turn, without being waited for."""
-        state = self.updater.state()
-        tensors = {name: tensor.detach().to(CPU, non_blocking=True, copy=True) for name, tensor in state.items()}
-        copied = None
-        if self.device != CPU:
-            copied = torch.cuda.Event()
-            copied.record()
-        return Snapshot(self.step, tensors, self.updater.switches(), copied)
+        """A copy of the state on the host, once the device has made its updates."""
+        tensors = {name: tensor.detach().to(CPU, copy=True) for name, tensor in self.updater.state().items()}
+        return Snapshot(self.step, tensors, self.updater.switches())
 
 
 def _copy_of_updater(learner: Learner, device: torch.device) -> Updater:
@@ -190,7 +187,7 @@ class StackedUpdater(Updater):
                 self._slowed += group["params"]
                 self._shares += [shares.view(-1, *[1] * (weight.dim() - 1)) for weight in group["params"]]
 
-    def _backward(self, rows: Rows, candidates: Rows | None, importance: Tensor | None) -> tuple[Metrics, None]:
+    def _backward(self, rows: Rows, candidates: Rows | None) -> tuple[Metrics, None]:
         def losses(rows: Rows, key: Tensor) -> tuple[Tensor, Metrics]:
             metrics = Metrics()
             totals = [add_part(metrics, part) for part in self.parts(rows, Random(key, self.noise.counters))]
@@ -328,6 +325,8 @@ def _obstacle(learner: Learner, count: int, device: torch.device) -> str | None:
     reason = why_alone(learner.settings, learner.run.is_online)
     if reason or device != CPU:
         return reason
+    if learner.settings.engine == "auto" and learner.engine.name == "compiled" and not why_no_compiler():
+        return "on a CPU, compiled updates gain nothing from being batched"
     if count < FEWEST_CPU_MEMBERS:
         return "on a CPU, so few gain nothing from one batched update"
     if (

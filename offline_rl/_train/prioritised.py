@@ -49,13 +49,13 @@ def scores_of(algorithm: CriticAlgorithm, rows: TDRows) -> Tensor:
     return slope.abs() * norms + LEAST_SCORE
 
 
-def prioritised_losses(
-    algorithm: CriticAlgorithm, candidates: Rows, importance: Tensor, random: Random
-) -> tuple[Losses, Tensor]:
-    """The weighted TD loss, and the candidates' scores."""
+def prioritised_losses(algorithm: CriticAlgorithm, candidates: Rows, random: Random) -> tuple[Losses, Tensor]:
+    """The weighted TD loss, and the candidates' scores. Their entry `importance` is [1 or K, M]."""
     settings = algorithm.settings
     members = algorithm.critics.members
-    rows = td_rows(algorithm, candidates, len(importance), random)
+    importance = candidates["importance"]
+    batch = {name: values for name, values in candidates.items() if name != "importance"}
+    rows = td_rows(algorithm, batch, len(importance), random)
     scores = scores_of(algorithm, rows) if settings.sampler != "per" else None
     if scores is not None and settings.downsamples:
         uniforms = random.uniform(members, settings.batch_size)

@@ -16,6 +16,7 @@ from offline_rl._envs.differences import environment_warnings
 from offline_rl._envs.packages import simulator_versions
 from offline_rl._runs import data_return, migrations
 from offline_rl._runs.run import Run
+from offline_rl._settings.engines import engine_for
 from offline_rl._settings.schema import CriticSettings, DatasetOrEnvSettings, as_text
 from offline_rl._store.store import CHAIN_STOPS, Store
 from offline_rl._train.building import build_algorithm, data_files_read, settings_read
@@ -48,6 +49,19 @@ def require_same_inputs(run: Run) -> None:
             )
 
 
+def engine_of(run: Run, device: torch.device) -> str:
+    """With `auto`, a run goes on with the engine that it had. Release 0.1.0 recorded none, and had only one."""
+    attempts = run.attempts.read()
+    if run.settings.engine == "auto" and attempts and run.checkpoints():
+        return attempts[-1].get("engine", "eager")
+    return engine_for(run.settings, run.record.dataset, on_gpu=device.type != "cpu")
+
+
+def record_engine(run: Run, engine: str) -> None:
+    *earlier, attempt = run.attempts.read()
+    run.attempts.replace([*earlier, attempt | {"engine": engine}])
+
+
 def begin(learner: Learner, progress: Progress, store: Store | None, device: torch.device, members: int) -> None:
     """`members` is the size of the run's population."""
     run = learner.run
@@ -65,7 +79,8 @@ def begin(learner: Learner, progress: Progress, store: Store | None, device: tor
     together = f", in a population of {members}" if members > 1 else ""
     note(
         f"{verb} {run.settings.algorithm} on {_described(run)} in {run.path}; {device}, "
-        f"threads={torch.get_num_threads()}, reward_scale={learner.options.reward_scale:.4g}{together}"
+        f"threads={torch.get_num_threads()}, engine={learner.engine.name}, "
+        f"reward_scale={learner.options.reward_scale:.4g}{together}"
     )
     _note_derived_sizes(learner)
     idle = set(run.record.unused) | (_inspect_users_algorithm(learner) if run.record.code else set())
@@ -98,9 +113,11 @@ def _record_attempt(learner: Learner, device: torch.device, members: int) -> Non
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     setup = {"device": str(device), "threads": torch.get_num_threads(), "versions": versions, "population": members}
+    setup["engine"] = learner.engine.name
     setup["simulators"] = simulator_versions(run.record.dataset)
     attempts = run.attempts.read()
-    changed = [key for key in setup if attempts and attempts[-1].get(key, setup[key]) != setup[key]]
+    previous = {"engine": "eager"} | attempts[-1] if attempts else {}
+    changed = [key for key in setup if previous.get(key, setup[key]) != setup[key]]
     if learner.step and changed:
         warn(f"The {' and '.join(changed)} changed, so the run will not match an uninterrupted one bit for bit.")
     if learner.step and not attempts:

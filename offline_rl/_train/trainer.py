@@ -149,13 +149,14 @@ class Trainer:
             for run in runs:
                 with self.attending([run]):
                     learners.append(held.enter_context(contextlib.closing(_learner_for(run, data, device))))
+                    learners[-1].engine.name = start.engine_of(run, device)
             for group in populations(learners, device, self.most_members):
                 checkpoints.bring_in_step([learner.run for learner in group])
                 monitors = []
                 for learner in group:
                     with self.attending([learner.run]):
                         monitors.append(Monitor(learner, checkpoints.load(learner), self))
-                for members in grouped(monitors, lambda monitor: monitor.learner.step):
+                for members in grouped(monitors, lambda monitor: (monitor.learner.step, monitor.learner.engine.name)):
                     if len(members) <= self.most_members:
                         self._train_together(members, store, device)
 
@@ -172,7 +173,7 @@ class Trainer:
                 if len(learners) == 1 and learners[0].device == device:
                     Loop(learners[0], monitors, self).train()
                 elif learners:
-                    with Population(learners, device) as population:
+                    with Population(learners, device, learners[0].engine.name) as population:
                         Loop(population, monitors, self).train()
             except torch.OutOfMemoryError:
                 if len(learners) == 1:
@@ -223,6 +224,8 @@ class Loop:
         self._worker = ThreadPoolExecutor(1) if runs_ahead else None
         self._pending: collections.deque[Future[None]] = collections.deque()
         self._halted = False
+        self._engine = learner.engine.name
+        self._seconds_updating = 0.0
         self._saved_at = time.monotonic()
         self._next_event = self._event_after(learner.step)
 
@@ -232,16 +235,16 @@ class Loop:
         first_step = learner.step
         with self._worker or contextlib.nullcontext():
             try:
-                with progress("training", self.settings.steps, "updates", start=first_step) as report:
+                with progress("training", self.settings.steps, "updates", first_step, self.seconds) as report:
                     self._observe(save=False)  # A stop can fall between an update and the end of its evaluation.
-                    began = time.monotonic()
+                    is_timed = False
                     while learner.step < self.settings.steps and any(monitor.is_active for monitor in self.monitors):
                         self.trainer.stop.check()
                         self.advance()
                         report(learner.step)
-                        if time.monotonic() - began >= TIMED_SECONDS:
-                            self._warn_if_long((time.monotonic() - began) / (learner.step - first_step))
-                            began = math.inf
+                        if not is_timed and self.seconds() >= TIMED_SECONDS:
+                            self._warn_if_long(self.seconds() / (learner.step - first_step))
+                            is_timed = True
                 self._wait(0)
             except Stopped:
                 self._wait(0)
@@ -249,11 +252,21 @@ class Loop:
                 self._wait(0)
                 raise
 
+    def seconds(self) -> float:
+        """The time that the updates have taken, without compiling, evaluating and saving."""
+        return self._seconds_updating - self.learner.engine.seconds_preparing
+
     def advance(self) -> None:
         """One update, or on a GPU one graph of them, and whatever falls due after it."""
+        began = time.monotonic()
         self.learner.update(self._next_event, self.trainer.stop.check)
+        ended = time.monotonic()
+        self._seconds_updating += ended - began
+        if self.learner.engine.name != self._engine:
+            self._engine = self.learner.engine.name
+            self._for_each(lambda monitor: start.record_engine(monitor.run, self._engine))
         step = self.learner.step
-        is_overdue = time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds
+        is_overdue = ended - self._saved_at >= self.settings.checkpoint_seconds
         if is_overdue or step == self._next_event:
             self._observe(save=is_overdue or step % self.settings.checkpoint_every == 0)
             self._next_event = self._event_after(step)
@@ -271,7 +284,9 @@ class Loop:
         step = self.learner.step
         snapshot = None
         if isinstance(self.learner, Population):
+            began = time.monotonic()
             snapshot = self.learner.snapshot()
+            self._seconds_updating += time.monotonic() - began  # A GPU ends its updates only now.
             if step % self.settings.log_every == 0:
                 self.learner.updater.means.clear()
         if save:
@@ -279,17 +294,17 @@ class Loop:
         if self._worker:
             self._wait(MOST_PENDING)
             self._pending.append(
-                self._worker.submit(contextvars.copy_context().run, self._attend, step, snapshot, save)
+                self._worker.submit(contextvars.copy_context().run, self._attend, step, self.seconds(), snapshot, save)
             )
         else:
-            self._attend(step, snapshot, save)
+            self._attend(step, self.seconds(), snapshot, save)
 
     def _wait(self, most_pending: int) -> None:
         """Raises whatever the worker met."""
         while self._pending and (len(self._pending) > most_pending or self._pending[0].done()):
             self._pending.popleft().result()
 
-    def _attend(self, step: int, snapshot: Snapshot | None, save: bool) -> None:
+    def _attend(self, step: int, seconds: float, snapshot: Snapshot | None, save: bool) -> None:
         """Do what is due at this step for every run."""
         if self._halted:
             return
@@ -301,7 +316,7 @@ class Loop:
         if is_last:
             self._save()
         try:
-            self._for_each(Monitor.observe)
+            self._for_each(lambda monitor: monitor.observe(seconds))
         except Stopped:
             if not is_last:
                 self._save()
@@ -354,14 +369,14 @@ class Monitor:
         held.enter_context(logging_to_wandb(self.run))
         if self.settings.tensorboard:
             self._tensorboard = held.enter_context(TensorBoardLogger(self.run))
-        self._timed_at = time.monotonic()
+        self._timed_at = 0.0
         self._started_at = time.monotonic() - self.progress.seconds
 
     @property
     def is_active(self) -> bool:
         return not self._finished and self.run not in self.trainer.failures
 
-    def observe(self) -> None:
+    def observe(self, seconds_updating: float) -> None:
         """Write whatever is due at the learner's step."""
         step = self.learner.step
         settings = self.settings
@@ -373,7 +388,7 @@ class Monitor:
         logs = is_last or step % settings.log_every == 0
         evaluates = self._evaluates and (is_last or step % settings.eval_every == 0)
         if step != self.progress.last_row_step and (logs or evaluates):
-            self._write_row(logs, evaluates)
+            self._write_row(logs, evaluates, seconds_updating)
         if is_last:
             evaluation.save_model_predictions(self.learner, self._evaluates, self.trainer.stop.check)
             self.run.metrics.seal()
@@ -381,10 +396,10 @@ class Monitor:
             self.run.set_status(state="finished", step=step, reason=None)
             self._finished = True
 
-    def _write_row(self, logs: bool, evaluates: bool) -> None:
+    def _write_row(self, logs: bool, evaluates: bool, seconds_updating: float) -> None:
         learner = self.learner
         self._require_finite(weights=evaluates)
-        rate = (learner.step - self._timed_step) / (time.monotonic() - self._timed_at)
+        rate = (learner.step - self._timed_step) / max(seconds_updating - self._timed_at, 1e-9)
         scores = self._evaluate() if evaluates else {}
         row: Row = {"step": learner.step}
         if learner.explorer:
@@ -409,7 +424,7 @@ class Monitor:
         if self.trainer.callback:
             self.trainer.callback(self.run, row)
         self._timed_step = learner.step
-        self._timed_at = time.monotonic()
+        self._timed_at = seconds_updating
 
     def _evaluate(self) -> Row:
         if self.learner.explorer and self.shares_environment:

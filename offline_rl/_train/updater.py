@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from offline_rl._core.batch import Rows, as_tensordict
 from offline_rl._core.errors import OfflineRLError
@@ -53,12 +54,10 @@ class Updater:
         # The first updates on a GPU are meant to run outside a graph, which torch would warn of.
         vars(self.optimiser)["_warned_capturable_if_run_uncaptured"] = True
 
-    def __call__(
-        self, number: int, rows: Rows, candidates: Rows | None = None, importance: Tensor | None = None
-    ) -> Any:
+    def __call__(self, number: int, rows: Rows, candidates: Rows | None = None) -> Any:
         """Make update `number`, counted from 1. With a sampler's candidates, returns their scores."""
         self.algorithm._update_number = number
-        metrics, scores = self._backward(rows, candidates, importance)
+        metrics, scores = self._backward(rows, candidates)
         with torch.no_grad():
             for group, rate in zip(self.optimiser.param_groups, self.initial_rates, strict=True):
                 if group.get("schedule"):
@@ -72,19 +71,19 @@ class Updater:
             self.means.add(metrics)
         return scores
 
-    def _backward(self, rows: Rows, candidates: Rows | None, importance: Tensor | None) -> tuple[Metrics, Any]:
+    def _backward(self, rows: Rows, candidates: Rows | None) -> tuple[Metrics, Any]:
         """Leave the gradients on the weights."""
         algorithm = self.algorithm
-        if self.device.type == "cpu":
+        if self.device.type == "cpu" and not is_in_torch_dispatch_mode():
             random = self.noise.in_sequence(algorithm._update_number - 1)
         else:
             random = self.noise.at(algorithm.updates)
         metrics = Metrics()
         of_sampler = Metrics()
         scores = None
-        if candidates is not None and importance is not None:
+        if candidates is not None:
             with self._precision():
-                part, scores = prioritised_losses(cast(CriticAlgorithm, algorithm), candidates, importance, random)
+                part, scores = prioritised_losses(cast(CriticAlgorithm, algorithm), candidates, random)
             _descend(add_part(of_sampler, part))
         for part in self.parts(rows, random):
             if of_sampler and "td_loss" in part[0]:

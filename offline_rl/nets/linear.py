@@ -8,6 +8,7 @@ timing, so that a run can be repeated bit for bit.
 import functools
 import os
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from torch.nn.functional import layer_norm
 ONEDNN_LEAST_WORK = 3 * 2**20
 # A product with a side this short is up to ten times faster in one order of its factors than in the other.
 THIN = 32
+IS_RECORDED = ContextVar("IS_RECORDED", default=False)
+"""Whether the operations are being recorded for the compiler."""
 
 
 class EnsembleLinear(nn.Module):
@@ -71,6 +74,8 @@ def _standardised(inputs: Tensor) -> Tensor:
 def _affine(inputs: Tensor, weight: Tensor, bias: Tensor, few_outputs: bool) -> Tensor:
     """inputs [K, B, I] @ weight [K, I, O] + bias [K, 1, O]."""
     if not inputs.is_cpu or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return bias.baddbmm(inputs, weight)
+    if IS_RECORDED.get() and prefers_onednn():  # Compiled code then has a product that suits any layout.
         return bias.baddbmm(inputs, weight)
     few_outputs = few_outputs and weight.shape[2] <= THIN
     if torch._C._are_functorch_transforms_active():

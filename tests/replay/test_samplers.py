@@ -127,7 +127,9 @@ def uniform_td_loss(algorithm, batch, noise):
 
 def prioritised_backward(algorithm, batch, importance):
     with oracle.in_float64():
-        (losses, _), scores = prioritised_losses(algorithm, oracle.rows_of(batch), importance, oracle.random())
+        (losses, _), scores = prioritised_losses(
+            algorithm, oracle.rows_of(batch) | {"importance": importance}, oracle.random()
+        )
     losses["td_loss"].backward()
     return scores
 

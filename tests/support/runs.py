@@ -45,7 +45,7 @@ import sys, time
 if "offline_rl._launch.worker" in sys.orig_argv:
     def monotonic(real=time.monotonic):
         if sys._getframe(1).f_code.co_name == "advance":
-            time.sleep(0.1)
+            time.sleep(0.05)
         return real()
     time.monotonic = monotonic
 """
