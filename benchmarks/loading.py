@@ -37,10 +37,14 @@ print(f"{{time.perf_counter() - start:.1f}} | {{time.process_time() - cpu:.1f}} 
 """
 # Every loader here needs torch, so its import counts for none of them.
 OURS = "import tensordict; from offline_rl import fetch, import_log"
+PLANT = "observation='temp*', action='valve*', reward='-power', cut='day'"
 JOBS = {
     "`fetch`, Minari HDF5": (OURS, f"fetch({ID!r})"),
     "`import`, Parquet": (OURS, "import_log('log', 'log.parquet')"),
     "`import`, CSV": (OURS, "import_log('log', 'log.csv')"),
+    "`import`, 100 CSV files": (OURS, "import_log('log', 'parts')"),
+    "`import`, a long CSV of as many readings, of ten tags": (OURS, f"import_log('log', 'long.csv', {PLANT})"),
+    "`import`, the same readings as a wide CSV": (OURS, f"import_log('log', 'wide.csv', {PLANT})"),
     "`import`, CSV of a fifth as many one-step episodes": (OURS, "import_log('log', 'single.csv')"),
 }
 PEERS = {
@@ -73,8 +77,25 @@ def write_inputs(steps: int) -> None:
     table = pa.concat_tables([pa.table(columns | {"reward": episode.rewards, "terminated": last})] * count)
     pa.parquet.write_table(table, "log.parquet")
     pa.csv.write_csv(table, "log.csv")
+    Path("parts").mkdir()
+    size = math.ceil(len(table) / 100)
+    for number in range(100):
+        part = table.slice(number * size, size)
+        distinct = pa.array(np.round(part["obs_0"].to_numpy() + rng.normal(size=len(part)), 6))  # Or files overlap.
+        pa.csv.write_csv(part.set_column(0, "obs_0", distinct), f"parts/{number}.csv")
     singles = table.slice(0, steps // 5).drop_columns("terminated")
     pa.csv.write_csv(singles.append_column("episode", pa.array(np.arange(len(singles)))), "single.csv")
+
+
+def write_plant(readings: int) -> None:
+    """A historian's ten tags, a reading a minute: one tag after another, and side by side."""
+    rng = np.random.default_rng(0)
+    times = pa.array(np.datetime64("2005-01-01", "s") + 60 * np.arange(readings // 10))
+    tags = [*(f"temp{n}" for n in range(7)), "valve0", "valve1", "power"]
+    values = {tag: rng.normal(size=len(times)).round(6) for tag in tags}
+    pa.csv.write_csv(pa.table({"time": times} | values), "wide.csv")
+    parts = [pa.table({"time": times, "tag": pa.repeat(tag, len(times)), "value": values[tag]}) for tag in tags]
+    pa.csv.write_csv(pa.concat_tables(parts), "long.csv")
 
 
 def main() -> None:
@@ -93,6 +114,7 @@ def main() -> None:
                 MINARI_DATASETS_PATH=f"{folder}/minari", OFFLINE_RL_HOME=f"{folder}/home", HF_HUB_OFFLINE="1"
             )
             write_inputs(steps)
+            write_plant(steps)
             peers = PEERS if steps == min(args.steps) and not args.no_peers else {}
             for name, (imports, work) in (JOBS | peers).items():
                 python = args.d3rlpy_python if name == "d3rlpy" else sys.executable

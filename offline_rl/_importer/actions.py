@@ -2,16 +2,20 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from offline_rl._envs.make import build_environment, description_of
 from offline_rl._importer.cells import MOST_CATEGORIES, as_code, as_codes, identity
+from offline_rl._importer.columns import is_identifier
 from offline_rl._importer.episodes import Layout, split_episodes
 from offline_rl._importer.ordering import Log
 from offline_rl._importer.readers.table import listed, plain_name
+from offline_rl._importer.rows import as_matrix
 from offline_rl._importer.survey import distinct_values
 from offline_rl._schema.codec import code_key, listed_codes
 from offline_rl._schema.manifest import Code
@@ -58,10 +62,19 @@ def _discrete_columns(log: Log, stored: Mapping[str, Choices] | None, notes: Not
         return names if kind == "discrete" else []
     if stored is not None:
         return [name for name in names if name in stored or name in worded]
-    if worded or log.options.action_bounds or log.table.discrete is False:
+    if log.options.action_bounds or log.table.discrete is False:
         return worded
+    named = [name for name in names if name in worded or _names_choices(log, name)]
+    if named:
+        return named
     is_discrete = log.table.discrete or "action_mask" in log.rows.roles or _looks_discrete(log, notes)
     return names if is_discrete else []
+
+
+def _names_choices(log: Log, name: str) -> bool:
+    """Whether its name says that its whole numbers are IDs."""
+    is_named = is_identifier(name) or re.search("(^|_)(idx|index|item|arm|class|category)$", plain_name(name))
+    return bool(is_named) and not any((block["values"][name] % 1 > 0).any() for block in log.rows.blocks())
 
 
 def _whole_values(log: Log, name: str) -> list[set[float]]:
@@ -75,6 +88,9 @@ def _whole_values(log: Log, name: str) -> list[set[float]]:
 
 def _looks_discrete(log: Log, notes: Notes) -> bool:
     whole = {name: _whole_values(log, name) for name in log.rows.roles["action"]}
+    if all(parts and all(len(part) == 2 for part in parts) for parts in whole.values()) and _are_switches(log):
+        notes.add(listed(map(repr, whole)), "two whole values, read as a choice; --action-type changes that")
+        return True
     name, elements = next(iter(whole.items()))
     if len(whole) > 1 or len(elements) != 1:
         few = [repr(name) for name, parts in whole.items() if parts and all(1 < len(part) <= 8 for part in parts)]
@@ -85,6 +101,7 @@ def _looks_discrete(log: Log, notes: Notes) -> bool:
     high = max(elements[0])
     finding = f"{name!r} holds whole numbers from {low:g} to {high:g}"
     is_discrete = log.table.typed and log.rows.columns[name].integers and low >= 0 and high < MOST_CLASSES
+    is_discrete |= "propensity" in log.rows.roles and len(elements[0]) > 1  # An amount has no probability.
     if not is_discrete and len(elements[0]) <= MOST_CLASSES and high - low <= MOST_CLASSES:
         fix = "Pass `--action-type discrete` or `--action-type continuous`."
         raise BadData(f"{finding}, which may be classes or amounts", fix)
@@ -92,6 +109,15 @@ def _looks_discrete(log: Log, notes: Notes) -> bool:
         "", f"{finding}, and is read as {'discrete' if is_discrete else 'continuous'}; --action-type changes that"
     )
     return is_discrete
+
+
+def _are_switches(log: Log) -> bool:
+    """Whether two-valued actions are each on or off: no one-hot code, and no two amounts that are all a log has."""
+    sample = log.rows.sample()
+    actions = as_matrix(log.rows.values(sample, "action"), len(sample))
+    if actions.shape[1] > 1:
+        return len(sample) >= 8 and not (np.nanmin(actions) == 0 and np.nansum(actions, axis=1).max() == 1)
+    return len(sample) >= 4 or np.nanmax(actions) - np.nanmin(actions) <= MOST_CLASSES
 
 
 def _taken_choices(log: Log, layout: Layout, name: str) -> Choices:
@@ -104,7 +130,7 @@ def _taken_choices(log: Log, layout: Layout, name: str) -> Choices:
         )
     elements = distinct_values(taken, log.rows.size(name)) if log.rows.size(name) <= MOST_DISCRETE_ELEMENTS else None
     if not elements:
-        fix = "Read it as continuous, or round it to fewer."
+        fix = "If they are IDs, group them into fewer. If they are amounts, pass `--action-type continuous`."
         raise BadData(f"{name!r} is over the limit of {MOST_CATEGORIES:,} discrete actions", fix)
     if not all(elements):
         raise BadData(f"{name!r} holds no action")
@@ -179,6 +205,11 @@ def environment_actions(
     kinds = {"continuous" if field.kind == "box" else "discrete" for field in fields}
     if options.action_codes or (options.action_type and kinds != {options.action_type}):
         raise BadData(f"{name}'s action is {describe(fields)}", "Leave out --action-type and --action-codes.")
+
+    is_unit_box = all(field.kind != "box" or {*field.low, *field.high} == {-1, 1} for field in fields)
+    if log.table.scales_actions and not is_unit_box and abs(log.rows.values(log.rows.sample(), "action")[0]).max() <= 1:
+        fault = f"the buffer keeps its actions scaled to between -1 and 1, and {name}'s action is {describe(fields)}"
+        raise BadData(fault, "Scale them back before saving, or name an environment with a RescaleAction wrapper.")
 
     # `grip`, `action_grip` and `action/grip` each fill the key `grip`. Without such names, columns fill fields in turn.
     sizes = {column: log.rows.size(column) for column in log.rows.roles["action"]}

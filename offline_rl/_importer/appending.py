@@ -28,7 +28,7 @@ from offline_rl._store.store import Store, store_path
 ROWS_VERSION = 1
 ROWS_NAME = "rows.bin"
 ROWS_RECORD_NAME = "rows.json"
-FILE_OPTIONS = ("decimal", "encoding", "sheet", "time_format")
+FILE_OPTIONS = ("decimal", "encoding", "sheet", "split", "time_format")
 """How a file is written may change from week to week. What its values mean may not."""
 _FREE_OPTIONS = (*FILE_OPTIONS, "missing", "drop_invalid", "max_gap", "split_at_jumps")
 _ANSWERS = ("time", "row_layout")

@@ -90,11 +90,25 @@ def is_code(word: str, code: Code) -> bool:
 
 def as_cells(values: Any, name: str, encoding: str | None) -> Any:
     """An array of numbers or times as it is, and anything else as an Arrow array of text."""
-    if not isinstance(values, np.ndarray) or values.dtype.kind not in "OUS":
+    is_array = isinstance(values, np.ndarray)
+    _require_unpacked(values[0] if is_array else values[0].as_py(), name)
+    if not is_array or values.dtype.kind not in "OUS":
         return values
     if values.size != len(values):
         raise BadData(f"{name!r} holds lists of text", "Give each row one word, or a list of numbers.")
     return pa.array([text_of(value, encoding) for value in values.ravel().tolist()], pa.string())
+
+
+def _require_unpacked(cell: Any, name: str) -> None:
+    if isinstance(cell, np.ndarray) and cell.dtype == np.uint8 and cell.ndim == 1:
+        cell = cell.tobytes() if cell[:3].tobytes() == b"\xff\xd8\xff" and len(cell) > 100 else None  # A JPEG file.
+    if isinstance(cell, bytes) and re.search(rb"[\x00-\x08]", cell):
+        raise BadData(f"{name!r} holds binary data, such as a picture's file", "Save it as numbers, or leave it out.")
+    if isinstance(cell, str) and cell.startswith("BCJNG"):  # An LZ4 frame, in base 64.
+        raise BadData(
+            f"{name!r} is packed by RLlib, around a pickle, which is never loaded",
+            "Record it again with `output_compress_columns=[]`, or unpack it with RLlib and save plain lists.",
+        )
 
 
 def text_of(value: Any, encoding: str | None = None) -> str:
@@ -171,7 +185,7 @@ def _holds_categories(column: ValueColumn, cells: Any, decimal: str) -> bool:
         return True
     if any(numbers.looks_like_number(text) or _AMOUNT.fullmatch(text) for text in texts[:200]):
         return False
-    return not all(numbers.can_parse(text, decimal) for text in texts)
+    return not all(numbers.can_parse(text, decimal or ".") for text in texts)
 
 
 def _read_categories(column: ValueColumn, name: str, cells: Any, place: Place) -> tuple[np.ndarray, ValueColumn]:
@@ -222,8 +236,10 @@ def _parse_numbers(column: ValueColumn, name: str, cells: Any, decimal: str, pla
         if _is_named_missing(column, text):
             continue
         is_list = text[:1] in "[(" and numbers.looks_like_vector(text)
+        if not decimal and "," in text and numbers.can_parse(text, ","):
+            raise numbers.unclear_comma(f"{text!r} on {place(int((rows == index).argmax()))}")
         try:
-            value = numbers.parse_vector(text) if is_list else numbers.parse_number(text, decimal)
+            value = numbers.parse_vector(text) if is_list else numbers.parse_number(text, decimal or ".")
         except ValueError:
             cell = f"{place(int((rows == index).argmax()))}, column {name!r} holds {text[:60]!r}"
             raise BadData(f"{cell}, which is not a number", _advice(column, name, text[:60])) from None

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from offline_rl._importer.options import SECONDS, Period
+from offline_rl._importer.options import SECONDS, Period, flag
 from offline_rl._importer.times import TimeColumn, TimeKind
 from offline_rl._store.source import BadData
 
@@ -125,7 +125,7 @@ def measure_clock(role: str, column: TimeColumn, sample: np.ndarray, max_gap: st
         repeats=bool((sorted_steps == 0).any()),
         tie_share=float((logged_steps == 0).mean()) if len(logged_steps) else 0.0,
         long_step=long_step,
-        max_gap=None if max_gap is None else _duration(max_gap, column),
+        max_gap=None if max_gap is None else duration("max_gap", max_gap, column),
     )
 
 
@@ -135,11 +135,11 @@ def _keeps_a_beat(beats: np.ndarray) -> bool:
     return bool((abs(beats - 1) < 0.25).mean() >= 0.6 and (on_the_beat | (beats > 5)).mean() >= 0.98)
 
 
-def _duration(text: str, column: TimeColumn) -> float:
+def duration(option: str, text: str, column: TimeColumn) -> float:
     if text == "none":
         return np.inf
     number, unit = re.findall(r"([\d.]+)\s*(\w*)", text)[0]
     if bool(unit) == (column.kind == "number"):
         form = "a number in its own units" if unit else "a unit, as in 90s, 15min, 2h or 3d"
-        raise BadData(f"--max-gap {text} does not fit {column.name!r}", f"Give it {form}.")
+        raise BadData(f"{flag(option)} {text} does not fit {column.name!r}", f"Give it {form}.")
     return float(number) * SECONDS.get(unit, 1)

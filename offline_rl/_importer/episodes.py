@@ -197,8 +197,8 @@ def _flags(log: Log, layout: Layout, records: np.ndarray) -> tuple[np.ndarray, n
     terminated = rows.flag(records, "terminated") if "terminated" in rows.roles else done & ~truncated
     terminated |= rows.flag(records, "continues", 0)
     # d3rlpy sets `terminals` on an episode's last two rows, and robomimic on every row after a success.
-    if log.table.episodic:
-        flagged_end = truncated
+    if log.table.episodic:  # ManiSkill's demonstrations go on after the time limit, and flag every further row.
+        flagged_end = truncated & ~at_next(truncated) & ~at_previous(truncated)
     elif "end" in rows.roles or layout.row_layout == "goal-flags":
         flagged_end = truncated | end
     else:

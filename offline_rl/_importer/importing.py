@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,18 +17,20 @@ from offline_rl._core.errors import OfflineRLError, check_format_version
 from offline_rl._core.lists import abbreviated
 from offline_rl._core.yaml_files import normal_key, read_yaml
 from offline_rl._envs.make import registered_spec
-from offline_rl._importer import appending
-from offline_rl._importer.columns import assign_roles
+from offline_rl._importer import appending, ogbench
+from offline_rl._importer.columns import FILE_COLUMN, Columns
+from offline_rl._importer.joining import joined_if_needed
 from offline_rl._importer.options import ImportOptions, choices_of, flag, parse_options
 from offline_rl._importer.overlaps import holds_all
 from offline_rl._importer.pipeline import Stored, read_log
-from offline_rl._importer.readers.arrays import FrameTable, MemoryTable
+from offline_rl._importer.readers.arrays import memory_table
 from offline_rl._importer.readers.files import find_files, hashes_of, minari_folder, open_table, short_names
-from offline_rl._importer.readers.hdf5 import FlatTable
-from offline_rl._importer.readers.table import Table, Tables, listed, naming_file
+from offline_rl._importer.readers.frames import FrameTable
+from offline_rl._importer.readers.records import by_its_rows, records_table
+from offline_rl._importer.readers.table import Reading, Table, Tables, listed, naming_file
 from offline_rl._importer.rows import RowFile
 from offline_rl._schema import codec
-from offline_rl._sources import d4rl, ogbench
+from offline_rl._sources import d4rl
 from offline_rl._sources.minari_reader import MinariSource, file_hashes
 from offline_rl._store.minari_spaces import described, parse_space, with_bounds
 from offline_rl._store.source import BadData, Source
@@ -90,12 +94,14 @@ def import_log(
         log = [log]
     is_files = isinstance(log, list | tuple) and all(isinstance(path, str | os.PathLike) for path in log)
     given = [Path(path) for path in log] if is_files else []
-    name = name or saved.name or (ogbench.name_of(given[0]) if len(given) == 1 else None)
+    name = name or saved.name or (ogbench.name_of(given[0], options.env) if len(given) == 1 else None)
     if not name or (is_files and not given):
         lacking = "the log's files" if name else "the new dataset's ID with --name"
         raise OfflineRLError(f"Give {lacking}, or a --config file that holds it.")
     if append and force:
         raise OfflineRLError("--append adds to a store, and --force replaces it. Pass one of them.")
+    if len(given) == 1:
+        options = dataclasses.replace(options, env=options.env or ogbench.single_task_environment(name, given[0]))
 
     request = _Request(name, options, find_files(given), log, append, yes)
     action = f"import {abbreviated(request.paths, 3) or 'the table'}"
@@ -126,18 +132,20 @@ def _source(request: _Request, scratch: Path) -> Source:
     if store and files:
         files = _not_yet_stored(files, store, options)
 
-    tables = _open_tables(request, files, options)
-    columns = assign_roles(tables.first, options)
-    if store:
-        columns = appending.columns_for_append(columns, options, store, stored.rows)
-    facts = _facts(files, tables.first, options, store)
-    source = read_log(tables, columns, options, facts, stored, scratch)
+    with contextlib.ExitStack() as stack:
+        open_tables = functools.partial(_open_tables, request, files, Reading(options, scratch, stack))
+        tables, columns = joined_if_needed(open_tables, Reading(options, scratch, stack))
+        columns = _with_file_labels(columns, tables, options, store)
+        if store:
+            columns = appending.columns_for_append(columns, options, store, stored.rows)
+        facts = _facts(files, tables.first, options, store)
+        source = read_log(tables, columns, options, facts, stored, scratch)
 
     paths = [*earlier_paths, *(file.path for file in files)]
     kept: dict[str, str | Path] = {IMPORT_FILE: ImportFile(request.name, paths, choices_of(options)).text()}
     if store and not stored.rows:
         return appending.ExtendedStore(store, dataclasses.replace(source, files=kept))
-    if store and stored.rows and len(source.rows) == len(stored.rows):
+    if store and stored.rows and len(source.rows) == len(stored.rows) and holds_all(stored.rows, source.rows):
         raise appending.already_held(store)
     if not store:
         _require_consent(request, facts["source"].get("files", {}).values(), source.rows)
@@ -153,8 +161,8 @@ class _File:
 
 def _not_yet_stored(files: Sequence[_File], store: Store, options: ImportOptions) -> list[_File]:
     origin = store.manifest.source
-    is_same_sheet = options.sheet == origin.get("choices", {}).get("sheet")
-    held = set(origin.get("files", {}).values()) if is_same_sheet else set()
+    is_same_part = all(getattr(options, key) == origin.get("choices", {}).get(key) for key in ("sheet", "split"))
+    held = set(origin.get("files", {}).values()) if is_same_part else set()
     new = [file for file in files if not held.issuperset(file.hashes.values())]
     if not new:
         raise appending.already_held(store)
@@ -163,15 +171,47 @@ def _not_yet_stored(files: Sequence[_File], store: Store, options: ImportOptions
     return new
 
 
-def _open_tables(request: _Request, files: Sequence[_File], options: ImportOptions) -> Tables:
+def _open_tables(request: _Request, files: Sequence[_File], reading: Reading) -> Tables:
     if not files:
-        table = MemoryTable(request.table) if isinstance(request.table, Mapping) else FrameTable(request.table)
-        return Tables(["the table"], table, iter(()))
+        return Tables(["the table"], _table_in_memory(request.table, reading.options), iter(()))
+
+    def each_in_turn() -> Generator[Table, None, None]:
+        trusts_decimal = bool(request.options.decimal) and len(files) == 1
+        for file in files:
+            with contextlib.ExitStack() as stack:
+                yield open_table(file.path, reading._replace(stack=stack), trusts_decimal)
+
     names = [file.name for file in files]
-    trusts_decimal = bool(request.options.decimal) and len(files) == 1
-    tables = (open_table(file.path, options, trusts_decimal) for file in files)
+    tables = reading.stack.enter_context(contextlib.closing(each_in_turn()))
     with naming_file(names, 0):
         return Tables(names, next(tables), tables)
+
+
+def _table_in_memory(log: Any, options: ImportOptions) -> Table:
+    if isinstance(log, Mapping):
+        return memory_table(log, options)
+    if isinstance(log, list | tuple) and all(isinstance(record, dict) for record in log):
+        return records_table("a list", "item", lambda: enumerate(log), options)
+    return by_its_rows(FrameTable(log), options)
+
+
+def _with_file_labels(columns: Columns, tables: Tables, options: ImportOptions, store: Store | None) -> Columns:
+    """Each file is an episode, if nothing else labels episodes and the files' names or contents say so."""
+    roles = columns.roles
+    if "episode" in roles or options.episode is not None:
+        return columns
+    if store:
+        is_episode = store.manifest.source["columns"].get("episode") == [FILE_COLUMN]
+    else:
+        is_named = all(
+            re.search(r"(?<![a-z])(ep|episode|traj|trajectory|demo)[_ -]?\d", name.lower()) for name in tables.names
+        )
+        is_unplaced = not roles.keys() & {"time", "next_observation"}
+        has_discount = "discount" in roles.get("continues", ())
+        is_episode = len(tables.names) > 1 and bool(
+            tables.first.inferred or (is_unplaced and (is_named or has_discount))
+        )
+    return dataclasses.replace(columns, roles=roles | {"episode": [FILE_COLUMN]}) if is_episode else columns
 
 
 def _facts(files: Sequence[_File], first: Table, options: ImportOptions, store: Store | None) -> dict[str, Any]:
@@ -181,9 +221,9 @@ def _facts(files: Sequence[_File], first: Table, options: ImportOptions, store: 
     for name, digest in (entry for file in files for entry in file.hashes.items()):
         # Next week's export often has this week's file name.
         hashes[f"{name} ({digest[:8]})" if name in hashes else name] = digest
-    stem = files[0].path.stem if files and isinstance(first, FlatTable) else ""
+    stem = files[0].path.stem if files and first.format == "HDF5" else ""
     d4rl_name = d4rl.identify(options.d4rl, stem) if stem or options.d4rl else None
-    ogbench_name = ogbench.name_of(files[0].path) if len(files) == 1 else None
+    ogbench_name = ogbench.name_of(files[0].path, options.env) if len(files) == 1 else None
     origin: dict[str, Any] = {"kind": "arrays"}
     if hashes:
         origin = {

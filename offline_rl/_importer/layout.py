@@ -21,7 +21,7 @@ from offline_rl._importer.episodes import (
 from offline_rl._importer.jumps import JumpDetector
 from offline_rl._importer.options import RowLayout
 from offline_rl._importer.ordering import Log
-from offline_rl._importer.readers.table import listed
+from offline_rl._importer.readers.table import listed, plain_name
 from offline_rl._importer.rows import as_matrix
 from offline_rl._store.source import BadData, Notes
 
@@ -35,7 +35,9 @@ ARRIVAL = (
 
 def detect_layout(log: Log, sample: np.ndarray, stored: RowLayout | None, notes: Notes) -> Layout:
     """`stored` is the row layout of the store that the log is added to, which holds for it too."""
-    layout = Layout(log.options.row_layout or "standard")
+    _require_clear_flags(log, sample)
+    told = log.options.row_layout or log.table.row_layout
+    layout = Layout(told or "standard")
     if layout.row_layout in ("standard", "goal-flags") and _has_final_rows(log, layout, sample):
         layout = dataclasses.replace(layout, has_final_rows=True)
         notes.add("", "an episode's last row has no action, and is read as its last observation")
@@ -43,11 +45,12 @@ def detect_layout(log: Log, sample: np.ndarray, stored: RowLayout | None, notes:
     marked = mark_rows(log, layout, sample)
     moves = moves_of(log, layout, sample)
     jumps = JumpDetector(moves.where(marked.is_step & ~marked.terminated & (log.has_next | marked.follows)))
-    if not log.options.row_layout:
+    if not told:
         sizes = jumps.sizes(moves) if jumps.usual.any() else np.full(len(sample), np.nan)
         layout = dataclasses.replace(layout, row_layout=_row_layout(log, marked, sizes, stored, notes))
         marked = mark_rows(log, layout, sample)
-        if layout.row_layout == "standard" and not log.has_next and _first_rows_are_idle(log, marked):
+        may_arrive = layout.row_layout == "standard" and not log.has_next and not log.table.is_joined
+        if may_arrive and _first_rows_are_idle(log, marked):
             layout = dataclasses.replace(layout, suspects_arrival=True)
             notes.add_fault(f"{ARRIVAL}, and if not, with `--row-layout standard`")
     if not stored:
@@ -55,7 +58,31 @@ def detect_layout(log: Log, sample: np.ndarray, stored: RowLayout | None, notes:
     if layout.row_layout == "one-step":
         return layout
     splits = _splits_where_unchained(log, marked, notes)
-    return dataclasses.replace(layout, splits_where_unchained=splits, jumps=jumps if jumps.smooth.any() else None)
+    may_hide_resets = jumps.smooth.any() and (log.options.split_at_jumps or not _logs_true_successors(log, marked))
+    return dataclasses.replace(layout, splits_where_unchained=splits, jumps=jumps if may_hide_resets else None)
+
+
+def _require_clear_flags(log: Log, sample: np.ndarray) -> None:
+    """`done` beside `terminal` usually marks every end. If it does not, either may be the task's own."""
+    rows = log.rows
+    if "done" not in rows.roles or "terminated" not in rows.roles or log.options.terminated or log.options.truncated:
+        return
+    (terminal,) = rows.roles["terminated"]
+    (done,) = rows.roles["done"]
+    is_vague = plain_name(terminal) in ("terminal", "terminals") and "truncated" not in rows.roles
+    unmatched = rows.flag(sample, "terminated") & ~rows.flag(sample, "done")
+    if is_vague and unmatched.any() and not log.options.row_layout:
+        raise BadData(
+            f"{terminal!r} is set on {rows.place(sample['row'][unmatched.argmax()])}, where {done!r} is not",
+            f"Pass `--terminated {done} --truncated {terminal}` if {terminal!r} marks the step limit, as in SCOPE-RL; "
+            f"or `--terminated {terminal} --truncated {done}` if it marks the task's end.",
+        )
+
+
+def _logs_true_successors(log: Log, marked: MarkedRows) -> bool:
+    """Whether the next observation at the known ends is not the reset. A reset elsewhere would then show as well."""
+    ends = ~marked.linked[:-1]
+    return log.has_next and bool(ends.any()) and begins_elsewhere(log, marked.records)[:-1][ends].mean() > 0.9
 
 
 def _has_final_rows(log: Log, layout: Layout, sample: np.ndarray) -> bool:
@@ -73,6 +100,13 @@ def _row_layout(log: Log, marked: MarkedRows, sizes: np.ndarray, stored: RowLayo
         labels = listed(log.rows.roles["episode"])
         notes.add("", f"each {labels!r} has one row, read as a whole episode that terminates")
         return "one-step"
+    # DeepMind's environments give a discount with each observation, and Dreamer and ExORL log them so.
+    has_discount = plain_name("".join(log.rows.roles.get("continues", ()))).startswith("discount")
+    looks_ahead = log.has_next or any(formula.looks_ahead for formula in log.columns.formulas.values())
+    if has_discount and not looks_ahead and stored != "standard" and _first_rows_are_idle(log, marked, least=1):
+        text = "each episode's first row is idle, so it is read with `--row-layout arrival`"
+        notes.add("", f"{text}: a row holds the action and the reward that led to it")
+        return "arrival"
     if log.table.episodic:
         return "standard"
     if stored == "goal-flags" or _has_goal_flags(log, marked, sizes, notes):
@@ -156,7 +190,7 @@ def _has_reset_rows(log: Log, marked: MarkedRows, sizes: np.ndarray, notes: Note
     return log.has_next
 
 
-def _first_rows_are_idle(log: Log, marked: MarkedRows) -> bool:
+def _first_rows_are_idle(log: Log, marked: MarkedRows, least: int = 2) -> bool:
     """In a log of what led to each observation, an episode's first row has a blank or zero action, and no reward."""
     records = marked.records
     first = at_previous(~marked.linked, first=True)
@@ -164,7 +198,7 @@ def _first_rows_are_idle(log: Log, marked: MarkedRows) -> bool:
     if not any(log.rows.columns[name].is_text for name in log.rows.roles["action"]):
         no_action = ~np.nan_to_num(as_matrix(log.rows.values(records, "action"), len(records))).any(axis=1)
     idle = no_action & _earns_nothing(log, records)
-    if first.all() or not idle[first].all() or not (first.sum() > 1 or blank[0]):
+    if first.all() or not idle[first].all() or not (first.sum() >= least or blank[0]):
         return False
     return bool(idle[~first].mean() ** first.sum() < CHANCE)
 

@@ -59,7 +59,10 @@ def parse_vector(cell: str) -> list[float]:
 
 
 def decimal_mark(cells: Iterable[tuple[int, str]]) -> str:
-    """The mark that these cells, each with its line, use. `1,234` alone could be either, and is not guessed."""
+    """The mark that these cells, each with its line, use. `1,234` alone could be either, and is not guessed.
+
+    Empty if no cell has a mark.
+    """
     proof: dict[str, str] = {}
     doubt = None
     for line, cell in cells:
@@ -73,5 +76,9 @@ def decimal_mark(cells: Iterable[tuple[int, str]]) -> str:
     if len(proof) == 2:
         raise BadData(f"it mixes decimal marks: {proof['.']}, and {proof[',']}", "Use one mark throughout.")
     if doubt and not proof:
-        raise BadData(f"the comma in {doubt} may mark decimals or thousands", "Pass `--decimal ,` or `--decimal .`.")
-    return next(iter(proof), ".")
+        raise unclear_comma(doubt)
+    return next(iter(proof), "")
+
+
+def unclear_comma(cell: str) -> BadData:
+    return BadData(f"the comma in {cell} may mark decimals or thousands", "Pass `--decimal ,` or `--decimal .`.")

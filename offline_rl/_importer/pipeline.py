@@ -15,10 +15,11 @@ from offline_rl._importer.layout import detect_layout
 from offline_rl._importer.options import ImportOptions, RowLayout, choices_of, flag
 from offline_rl._importer.ordering import Log, put_in_order
 from offline_rl._importer.overlaps import drop_overlaps
+from offline_rl._importer.padding import drop_padding
 from offline_rl._importer.readers.table import Tables, listed, plain_name
 from offline_rl._importer.rows import MOST_NAMED, RowFile, read_rows
 from offline_rl._importer.spaces import Encoder, build_encoder
-from offline_rl._importer.survey import ColumnSurvey, survey_columns
+from offline_rl._importer.survey import ColumnSurvey, copied_action_faults, survey_columns
 from offline_rl._importer.transitions import make_transitions
 from offline_rl._schema.codec import explained
 from offline_rl._schema.manifest import Description
@@ -67,6 +68,7 @@ def read_log(
     first = tables.first
     note("\n".join([f"Read as {first.format}:", *columns.lines()]))
     rows = read_rows(tables, columns, options, scratch / "rows", stored.rows, notes)
+    rows = drop_padding(rows, notes)
     rows = drop_overlaps(rows, len(stored.rows.files) if stored.rows else 0, not columns.time_is_guess, notes)
     log = put_in_order(Log(first, options, columns, rows), notes)
     layout = detect_layout(log, log.rows.sample(), stored.row_layout, notes)
@@ -88,7 +90,8 @@ def read_log(
         "notes": (*facts.get("notes", ()), *first.notes, *_assumptions(log, encoder, surveys), *notes.lines()),
     }
     description = encoder.description.model_copy(update={**facts, **known})
-    faults = (*notes.lines(faults=True), *(fault for survey in surveys.values() for fault in survey.sentinel_faults()))
+    sentinels = (fault for survey in surveys.values() for fault in survey.sentinel_faults())
+    faults = (*first.faults, *columns.doubts, *notes.lines(faults=True), *sentinels, *copied_action_faults(rows))
     return LogSource(description, rows, log, layout, encoder, faults, len(log.rows))
 
 
@@ -121,6 +124,8 @@ def _assumptions(log: Log, encoder: Encoder, surveys: Mapping[str, ColumnSurvey]
         )
     if "continues" in roles:
         yield f"a 0 in {roles['continues'][0]!r} is read as a termination, and other ends as truncations"
+    if log.table.scales_actions and not encoder.choice_counts and not options.env:
+        yield "its writer keeps actions scaled to between -1 and 1, so a policy will answer in those units"
     if log.is_one_series and not log.cut and not log.has_next:
         yield (
             "no column marks episodes, so the rows are read as one series; --episode names such a column, and "
@@ -139,7 +144,12 @@ def _warn_of_the_unused(log: Log, layout: Layout) -> None:
     reasons = {
         "decimal": ("decimal" in log.table.obeys, "it is no CSV file"),
         "encoding": ("encoding" in log.table.obeys or has_text, "it is no text file"),
-        "sheet": ("sheet" in log.table.obeys, "it is no spreadsheet"),
+        "sheet": ("sheet" in log.table.obeys, "it is no spreadsheet or database"),
+        "columns": ("columns" in log.table.obeys, "its columns have names"),
+        "split": ("split" in log.table.obeys, "it is no file of arrays"),
+        "time_axis": ("time_axis" in log.table.obeys, "it is no file of arrays"),
+        "good_quality": ("good_quality" in log.table.obeys, "it is no long table with a column of qualities"),
+        "episode": (not log.table.label or log.options.episode != "none", "the file itself holds its episodes apart"),
         "image_size": (log.table.resized, "it has no LeRobot cameras"),
         "infos": ("info" in log.rows.roles, "no column's name starts with `info`"),
         "time_format": (log.clock, "no column is read as the time"),

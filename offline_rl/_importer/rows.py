@@ -24,6 +24,7 @@ from offline_rl._importer.columns import (
     Roles,
     columns_of,
 )
+from offline_rl._importer.formula import Formula
 from offline_rl._importer.options import ImportOptions
 from offline_rl._importer.readers.table import Chunk, Tables, listed, naming_file, plain_name, rows_per_chunk
 from offline_rl._importer.times import TimeColumn, is_time_of_day, read_times
@@ -61,10 +62,11 @@ class RowFile:
     def __len__(self) -> int:
         return self.path.stat().st_size // self.dtype.itemsize
 
-    def blocks(self) -> Iterator[np.ndarray]:
+    def blocks(self, span: range | None = None) -> Iterator[np.ndarray]:
         size = rows_per_chunk(self.dtype.itemsize)
-        for start in range(0, len(self), size):
-            yield np.fromfile(self.path, self.dtype, size, offset=start * self.dtype.itemsize)
+        span = range(len(self)) if span is None else span
+        for start in span[::size]:
+            yield np.fromfile(self.path, self.dtype, min(size, span.stop - start), offset=start * self.dtype.itemsize)
 
     def overlapping_blocks(self) -> Iterator[np.ndarray]:
         """Each block begins with the last row of the one before, so that each pair of neighbours is in one block."""
@@ -120,7 +122,7 @@ def read_rows(
         shutil.copyfile(earlier.path, path)
     count = 0
     with progress("reading", tables.first.expected_rows * len(tables.names), "rows") as report:
-        for chunk in _chunks(tables, rows, notes):
+        for chunk in _chunks(tables, rows, columns, notes):
             before = rows
             records, rows = _read_chunk(before, chunk, columns, options)
             if before.formats and before.formats != rows.formats:  # float64 has followed float32.
@@ -135,9 +137,9 @@ def read_rows(
     return rows
 
 
-def _chunks(tables: Tables, rows: RowFile, notes: Notes) -> Iterator[Chunk]:
+def _chunks(tables: Tables, rows: RowFile, columns: Columns, notes: Notes) -> Iterator[Chunk]:
     """Every table's chunks, with the file's number in each row's."""
-    names = columns_of(rows.roles, *rows.roles)
+    names = columns_of(rows.roles, *(role for role in rows.roles if role not in _flag_formulas(columns)))
     logged = [name for name in names if name != FILE_COLUMN or name in tables.first.names]
     labels = columns_of(rows.roles, *LABEL_ROLES) + [name for name in rows.columns if rows.columns[name].categorical]
     known = set(tables.first.names)
@@ -147,7 +149,8 @@ def _chunks(tables: Tables, rows: RowFile, notes: Notes) -> Iterator[Chunk]:
             table = next(tables.others) if index else tables.first
             lacking = sorted(set(logged).difference(table.names))
             if lacking:
-                raise BadData(f"it has no column {lacking[0]!r}", f"Give it those of {tables.names[0]}.")
+                fix = f"Give it those of {tables.names[0]}. To join files of other signals by time, pass --step."
+                raise BadData(f"it has no column {lacking[0]!r}", fix)
             if not known.issuperset(table.names):
                 notes.add(file_name, f"adds columns that are not read: {listed(sorted(set(table.names) - known))}")
             for numbers, cells, decimal in table.chunks(logged, labels):
@@ -155,6 +158,10 @@ def _chunks(tables: Tables, rows: RowFile, notes: Notes) -> Iterator[Chunk]:
                     cells[FILE_COLUMN] = pa.repeat(file_name, len(numbers))
                 if len(numbers):
                     yield Chunk(numbers.astype(np.int64) + (file_number << FILE_SHIFT), cells, decimal)
+
+
+def _flag_formulas(columns: Columns) -> dict[str, Formula]:
+    return {role: formula for role, formula in columns.formulas.items() if role in FLAG_ROLES}
 
 
 def _value_columns(columns: Columns, options: ImportOptions, earlier: RowFile | None) -> dict[str, ValueColumn]:
@@ -189,11 +196,14 @@ def _read_chunk(rows: RowFile, chunk: Chunk, columns: Columns, options: ImportOp
     known = dict(rows.columns)
     observation_of = dict(zip(rows.roles.get("next_observation", ()), rows.roles["observation"], strict=False))
     values = {}
-    for name in known:
+    for name in filter(cells.__contains__, known):
         shared = observation_of.get(name, name)
         values[name], known[shared] = read_cells(known[shared], name, cells[name], chunk.decimal, place)
         values[name] = _in_format(name, values[name], rows, place)
     known |= {name: known[shared] for name, shared in observation_of.items()}
+    for formula in _flag_formulas(columns).values():
+        flags = formula.evaluate(lambda name, _, convert: known[name].logged(values[name], convert), len(chunk.rows))
+        values[formula.text] = flags.astype(np.float32)
     formats = {name: (array.dtype.str, array.shape[1:]) for name, array in values.items()}
     rows = dataclasses.replace(rows, columns=known, formats=formats)
 
@@ -240,7 +250,7 @@ def _check_flags(
     rows: RowFile, values: Mapping[str, np.ndarray], may_be_blank: np.ndarray, columns: Columns, place: Place
 ) -> None:
     for name in columns_of(rows.roles, *FLAG_ROLES, *MASK_ROLES):
-        flags = values[name]
+        flags = np.ceil(values[name]) if name in rows.roles.get("continues", ()) else values[name]  # A discount.
         is_blank = np.isnan(flags) & per_row(may_be_blank, flags)
         wrong = name_cells(name, flags, (flags != 0) & (flags != 1) & ~is_blank, place)
         if wrong:
@@ -281,7 +291,8 @@ def _single(name: str, cells: Any, role: str) -> Any:
     if not isinstance(cells, np.ndarray):
         return cells
     if cells.size != len(cells):
-        raise BadData(f"{name!r} has {cells.size // len(cells)} values a row, and the {role} is one")
+        fix = "Name another column. If its arrays hold several series, say which axis is the time, as in --time-axis 0."
+        raise BadData(f"{name!r} has {cells.size // len(cells)} values a row, and the {role} is one", fix)
     return cells.ravel()
 
 

@@ -12,8 +12,10 @@ from gymnasium import spaces
 from offline_rl._core.lists import abbreviated
 from offline_rl._importer.actions import MASK_KEY, Choices, FieldPath, action_choices, environment_actions, in_order
 from offline_rl._importer.cells import MAYBE_MISSING, MOST_CATEGORIES, as_code, by_position, identity
+from offline_rl._importer.columns import is_identifier
 from offline_rl._importer.episodes import Layout
 from offline_rl._importer.ordering import Log
+from offline_rl._importer.readers.table import listed
 from offline_rl._importer.rows import RowFile
 from offline_rl._importer.survey import ColumnSurvey, distinct_values
 from offline_rl._schema import codec
@@ -89,7 +91,10 @@ def build_encoder(
     rows = log.rows
     action_names = rows.roles["action"]
     offsets = _choose_offsets(rows, surveys, stored, bool(environment), copies_store, notes)
-    choices = _after_stored(_observed_categories(rows), _stored_choices(rows, stored, "observation"))
+    stored_categories = _stored_choices(rows, stored, "observation")
+    is_fixed = environment or log.options.categorical == "none"
+    identifiers = [] if is_fixed else _identifiers(log, stored_categories, notes)
+    choices = _after_stored(_observed_categories(rows, identifiers), stored_categories)
     observations, observation_paths = _observation_space(log, choices)
     if environment:
         coded = [name for name in action_names if any(isinstance(code, str) for code in rows.columns[name].codes)]
@@ -198,18 +203,30 @@ def _choose_offsets(
     return chosen
 
 
-def _observed_categories(rows: RowFile) -> dict[str, Choices]:
+def _identifiers(log: Log, stored: Mapping[str, Choices] | None, notes: Notes) -> list[str]:
+    """The observed columns of whole numbers whose names say that they are IDs."""
+    rows = log.rows
+    names = [name for name in rows.roles["observation"] if is_identifier(name) and not rows.shape(name)]
+    names = [name for name in names if not rows.columns[name].is_text and not rows.columns[name].categorical]
+    names = [name for name in names if name not in rows.roles.get("time", ()) and (stored is None or name in stored)]
+    names = [name for name in names if not any((block["values"][name] % 1 > 0).any() for block in rows.blocks())]
+    if names:
+        notes.add(listed(map(repr, names)), "IDs, read as categories; `--categorical none` reads them as amounts")
+    return names
+
+
+def _observed_categories(rows: RowFile, identifiers: Sequence[str]) -> dict[str, Choices]:
     choices = {}
     observed = rows.roles["observation"]
     for name, next_name in zip(observed, rows.roles.get("next_observation", observed), strict=True):
         if rows.columns[name].is_text:
             choices[name] = [in_order(rows.columns[name].codes)]
-        elif rows.columns[name].categorical:
+        elif rows.columns[name].categorical or name in identifiers:
             arrays = (block["values"][column] for block in rows.blocks() for column in {name, next_name})
             elements = distinct_values(arrays, rows.size(name))
             if elements is None:
                 fault = f"{name!r} is over the limit of {MOST_CATEGORIES:,} categories"
-                raise BadData(fault, "Leave it out of --categorical.")
+                raise BadData(fault, "Leave it out of the observation, or group its values into fewer.")
             choices[name] = [in_order(map(as_code, values)) for values in elements]
         if not all(choices.get(name, ())):
             raise BadData(f"{name!r} holds no category")

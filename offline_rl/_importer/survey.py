@@ -6,7 +6,7 @@ import numpy as np
 
 from offline_rl._importer.cells import MOST_CATEGORIES
 from offline_rl._importer.columns import columns_of
-from offline_rl._importer.rows import MOST_NAMED, RowFile, name_cells
+from offline_rl._importer.rows import MOST_NAMED, RowFile, as_matrix, name_cells
 from offline_rl._store.rounding import Rounding
 
 HUGE = 1e12
@@ -79,3 +79,28 @@ def distinct_values(arrays: Iterable[np.ndarray], size: int) -> list[set[float]]
             if len(known) > MOST_CATEGORIES:
                 return None
     return elements
+
+
+def copied_action_faults(rows: RowFile) -> Iterator[str]:
+    """A logger may write the measured position where the command belongs."""
+    names = [
+        name for name in columns_of(rows.roles, "observation", "action") if np.dtype(rows.formats[name][0]).kind == "f"
+    ]
+    observed = [name for name in names if name in rows.roles["observation"] and not rows.columns[name].is_text]
+    if not set(rows.roles["action"]) <= set(names) or rows.size(*observed) > 4096 or len(rows) < 8:
+        return
+
+    def matrices(records: np.ndarray) -> list[np.ndarray]:
+        sides = (rows.roles["action"], observed)
+        return [as_matrix([records["values"][name] for name in side], len(records)) for side in sides]
+
+    actions, observations = matrices(rows.records(slice(64)))
+    twins = [(observations == action[:, None]).all(axis=0) for action in actions.T]
+    if not all(twin.any() for twin in twins):
+        return
+    places = [twin.argmax() for twin in twins]
+    if all(np.array_equal(actions, observations[:, places]) for actions, observations in map(matrices, rows.blocks())):
+        yield (
+            f"the action equals the observation in all {len(rows):,} rows, so a policy would learn to stand still; "
+            "log the command that was sent, or the position that followed"
+        )

@@ -61,10 +61,10 @@ def read_times(
     cells = parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*map(_as_text, parts), " ")
     kind, times = _parse(cells, form)
     times = np.broadcast_to(times.reshape(len(times), -1), (len(times), 2))
-    unread = (~np.isfinite(times) | (column.kind not in (None, kind))) & ~may_be_blank[:, None]
-    readings = tuple(reading for reading in column.readings if not unread[:, reading].any())
+    unread = [(~np.isfinite(each) | (column.kind not in (None, kind))) & ~may_be_blank for each in times.T]
+    readings = tuple(reading for reading in column.readings if not unread[reading].any())
     if not readings:
-        row = max(int(unread[:, reading].argmax()) for reading in column.readings)
+        row = max(int(unread[reading].argmax()) for reading in column.readings)
         if str(cells[row]).strip().lower() in (*NO_VALUE, "none", "nat"):
             raise BadData(f"{place(row)}, column {column.name!r} is empty", "Fill in its time, or remove the row.")
         raise BadData(f"{place(row)}, column {column.name!r} holds {str(cells[row])!r}, not a time", _FORMAT_HINT)
@@ -76,8 +76,8 @@ def read_times(
         readings,
         column.orders_differ or orders_differ,
         column.example or str(cells[0]),
-        tuple(np.fmin(column.earliest, np.fmin.reduce(times)).tolist()),
-        tuple(np.fmax(column.latest, np.fmax.reduce(times)).tolist()),
+        tuple(np.fmin(column.earliest, list(map(np.fmin.reduce, times.T))).tolist()),
+        tuple(np.fmax(column.latest, list(map(np.fmax.reduce, times.T))).tolist()),
     )
 
 

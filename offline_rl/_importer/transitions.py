@@ -47,7 +47,8 @@ def make_transitions(log: Log, layout: Layout, encoder: Encoder, notes: Notes) -
     if not log.options.ends and lost_reward > 0.2 * total and lost_reward * kept_rows > 3 * kept_reward * lost_rows:
         notes.add_fault(
             f"the episodes' last rows hold {lost_reward / total:.0%} of the reward, and training never sees them; "
-            "if the task ends there, as with a patient's outcome, import again with `--ends terminal`"
+            "if a column marks where the task ends, import again with it as --terminated; if the task ends with every "
+            "episode, as with a patient's outcome, with `--ends terminal`"
         )
 
 
@@ -172,7 +173,12 @@ class _Block:
             after[name] = logged.reshape(now[name].shape)
             if self.log.options.fill_forward and logged.dtype.kind == "f":
                 after[name] = np.where(np.isnan(after[name]), self._one_step_later(now[name]), after[name])
-        return after, np.ones(len(self.marked.records), bool)
+        if not self.log.table.inferred:
+            return after, np.ones(len(self.marked.records), bool)
+        # Where an episode ends within its array, the array's next row is the start of another.
+        records = self.marked.records
+        is_inside = before_each((np.diff(records["row"]) == 1) & (np.diff(records["episode"]) == 0))
+        return after, ~(is_inside & ~self.marked.linked)
 
     def _one_step_later(self, values: np.ndarray) -> np.ndarray:
         return np.where(per_row(self.marked.follows, values), next_values(values), np.nan)
@@ -300,7 +306,8 @@ class _Block:
 
     def _drop_or_refuse(self, invalid: np.ndarray, rewards: np.ndarray) -> None:
         options = self.log.options
-        if options.drop_invalid or options.missing or options.fill_forward or not invalid.any():
+        may_drop = options.drop_invalid or options.missing or options.fill_forward or self.log.table.is_joined
+        if may_drop or not invalid.any():
             self._note_rows(invalid, "has or leads to missing, NaN or infinite values; its transition is dropped")
             return
         acting = at_previous(invalid) if self.marked.action_offset else invalid
@@ -317,6 +324,8 @@ class _Block:
         if self.layout.suspects_arrival:
             raise BadData(f"{cells[0]}; {ARRIVAL}", "If not, mend those rows.")
         fix = f"Mend them. {DROP_HINT} To carry an observation's last value on for N rows, add --fill-forward N."
+        if self.log.clock and invalid.mean() > 0.5:
+            fix += " If its columns are logged at different times, join them, as in `--step 1min --hold 10min`."
         raise BadData("; ".join(dict.fromkeys(cells[:MOST_NAMED] + huge_cells[:MOST_NAMED])), fix)
 
     def _require_rising_time(self, clock: Clock) -> None:

@@ -1,1 +1,1 @@
-"""Datasets that others publish or that we derive: the hub, Minari folders, D4RL, OGBench and mixes."""
+"""Datasets that others publish or that we derive: the hub, Minari folders, D4RL and mixes."""

@@ -33,7 +33,9 @@ def read_whole(path: Path) -> Any:
         with parquet_file(path) as file:
             return file.read()
     with _faults_named(path), pa.OSFile(str(path)) as file:
-        table = pa.ipc.open_file(file).read_all()
+        open_reader = pa.ipc.open_file if file.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream
+        file.seek(0)
+        table = open_reader(file).read_all()
         table.validate(full=True)
         return table
 

@@ -21,14 +21,14 @@ MAX_DEPTH = 16
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[h5py.File]:
     """The file, read-only. Faults in reading it come out as `BadData`."""
+    with faults_named(path), open_for_reading(path) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def faults_named(path: Path) -> Iterator[None]:
     try:
-        with _open_for_reading(path) as file:
-            # HDF5 otherwise keeps each episode's metadata, and memory grows with the file.
-            cache = file.id.get_mdc_config()
-            cache.set_initial_size = True
-            cache.initial_size = cache.min_size = cache.max_size = 2**20
-            file.id.set_mdc_config(cache)
-            yield file
+        yield
     except BlockingIOError:
         raise OfflineRLError(f"Another process is writing {path}. Try again when it has closed the file.") from None
     except PermissionError:
@@ -42,13 +42,19 @@ def opened(path: Path) -> Iterator[h5py.File]:
         raise BadData(f"{path.name} is damaged or is not an HDF5 file ({first_line(error)})") from None
 
 
-def _open_for_reading(path: Path) -> h5py.File:
+def open_for_reading(path: Path) -> h5py.File:
     try:
-        return h5py.File(path, "r")
+        file = h5py.File(path, "r")
     except OSError as error:
         if error.errno not in NO_FLOCK:
             raise
-        return h5py.File(path, "r", locking=False)
+        file = h5py.File(path, "r", locking=False)
+    # HDF5 otherwise keeps each episode's metadata, and memory grows with the file.
+    cache = file.id.get_mdc_config()
+    cache.set_initial_size = True
+    cache.initial_size = cache.min_size = cache.max_size = 2**20
+    file.id.set_mdc_config(cache)
+    return file
 
 
 def member(group: Any, *names: str) -> Any:
@@ -87,18 +93,20 @@ def read(group: Any, *names: str) -> np.ndarray:
     return values
 
 
-def array_paths(group: Any, depth: int = MAX_DEPTH) -> list[tuple[str, ...]]:
-    """Every array with rows below a group. Links are listed as arrays, so that using one is refused by name."""
+def array_paths(
+    group: Any, most: int = MAX_ARRAYS, scalars: bool = False, depth: int = MAX_DEPTH
+) -> list[tuple[str, ...]]:
+    """Every array below a group. Links are listed as arrays, so that using one is refused by name."""
     paths: list[tuple[str, ...]] = []
     for raw in group:
         name = raw.decode()
         item = h5py.h5o.open(group, raw) if group.links.get_info(raw).type == h5py.h5l.TYPE_HARD else None
         if isinstance(item, h5py.h5g.GroupID) and depth:
-            paths += [(name, *path) for path in array_paths(item, depth - 1)]
-        elif item is None or (isinstance(item, h5py.h5d.DatasetID) and item.shape):
+            paths += [(name, *path) for path in array_paths(item, most, scalars, depth - 1)]
+        elif item is None or (isinstance(item, h5py.h5d.DatasetID) and (scalars or item.shape)):
             paths.append((name,))
-        if len(paths) > MAX_ARRAYS or (isinstance(item, h5py.h5g.GroupID) and not depth):
-            raise BadData(f"{_name_of(group)} is over the limit of {MAX_ARRAYS:,} arrays or {MAX_DEPTH} levels")
+        if len(paths) > most or (isinstance(item, h5py.h5g.GroupID) and not depth):
+            raise BadData(f"{_name_of(group)} is over the limit of {most:,} arrays or {MAX_DEPTH} levels")
     return paths
 
 

@@ -306,3 +306,35 @@ def test_pictures_are_not_kept_twice():
     offline_rl.import_log(NAME, {name: values[:8] for name, values in log.items()})
     assert offline_rl.import_log(NAME, log, append=True).episodes == 3
     assert not (stored().path / "rows.bin").exists()
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("start", [0, 19])
+def test_export_may_fill_in_the_stored_last_row(cli, form, start):
+    log = log_in_form(form, [6] * 7)
+    expected = fingerprint(imported(cli, log))
+    early = log[:20].copy()
+    early.loc[19, ["action", "reward"]] = np.nan
+    imported(cli, early, "--drop-invalid").ok()
+    assert fingerprint(appended(cli, log[start:])) == expected
+
+
+def test_export_that_only_fills_in_each_running_episode_is_appended(cli):
+    log = plant([4] * 3)
+    expected = fingerprint(imported(cli, log, "--ends", "terminal"))
+    imported(cli, log.assign(reward=log["reward"].where(log["step"] < 3)), "--ends", "terminal", "--drop-invalid").ok()
+    assert fingerprint(appended(cli, log)) == expected
+
+
+def test_export_that_changes_the_action_of_the_open_row_is_refused(cli):
+    log = plant([20])
+    imported(cli, log[:10].assign(reward=log["reward"].where(log["step"] < 9)), "--drop-invalid").ok()
+    log.loc[9, "action"] = 7
+    appended(cli, log).refused("earlier file")
+
+
+def test_overlaps_are_found_when_the_hashes_are_sorted_in_parts(cli, monkeypatch):
+    monkeypatch.setattr("offline_rl._importer.overlaps.PARTITION_ROWS", 5)
+    log = log_in_form("flags alone", [6] * 7)
+    log[25:].to_csv("later.csv", index=False)
+    assert fingerprint(imported(cli, log[:26], "later.csv")) == fingerprint(imported(cli, log))

@@ -104,3 +104,9 @@ def test_refused_command_leaves_the_store_as_it_was(cli, command, words):
     before = fingerprint(imported(cli, WEEK_1))
     cli(*command).refused(words)
     assert stored().manifest.fingerprint == before
+
+
+def test_force_is_enough_for_a_source_whose_last_row_was_filled_in(cli):
+    imported(cli, WEEK_1[:12].assign(action=WEEK_1["action"][:11]), "--drop-invalid").ok()
+    WEEK_1.to_csv("log.csv", index=False)
+    assert counts(forced(cli, "log.csv")) == (6, 24)

@@ -248,3 +248,51 @@ def test_bounds_far_wider_than_the_actions_are_a_fault_with_a_cure(cli):
     assert "`--action-bounds data`" in cli("fetch", ID).ok().err
     assert "bounds far wider" not in faults(imported(cli, folder, "--action-bounds", "data"))
     assert stored().manifest.actions[0].high == (None,)
+
+
+def bandit(**columns):
+    rows = np.arange(80)
+    return pd.DataFrame({"obs": 20 + rows % 7, "reward": (rows % 10 == 0) * 1, "done": 1} | columns)
+
+
+def test_item_ids_are_discrete_actions(cli):
+    facts = imported(cli, bandit(item_id=np.arange(80) % 40), "--action", "item_id").json()
+    assert (facts["episodes"], facts["reward_sum"]) == (80, 8)
+    assert stored().manifest.actions[0].categories == [range(40)]
+
+
+def test_observed_ids_are_categories_unless_the_user_says_otherwise(cli):
+    log = bandit(obs_store_id=np.arange(80) % 4 * 100, action=np.arange(80) / 7)
+    imported(cli, log, "--observation", "obs_store_id").ok()
+    assert stored().manifest.coding.observations[0].codes == ((0, 100, 200, 300),)
+    imported(cli, log, "--observation", "obs_store_id", "--categorical", "none").ok()
+    assert stored().manifest.observations[0].kind == "box"
+
+
+@pytest.mark.parametrize("values", [(0, 1), (-1, 1), (0, 100)])
+def test_two_values_are_a_choice(cli, values):
+    imported(cli, bandit(action=values * 40)).ok()
+    assert stored().manifest.actions[0].kind == "discrete"
+    assert as_logged("action")[:2] == [(value,) for value in values]
+
+
+def test_flag_may_be_a_formula(cli):
+    log = plant([3, 3]).assign(status=["ok", "ok", "died", "ok", "ok", "left"])
+    imported(cli, log, "--terminated", "status == 'died'").ok()
+    assert column("next/terminated") == [0, 0, 1, 0, 0]
+    appended(cli, log.assign(episode=log["episode"] + 2, obs_x=log["obs_x"] + 1)).ok()
+    assert sum(column("next/terminated")) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("success", "--terminated 'success'"),
+        ("discount", "--terminated 'discount == 0'"),
+        ("valid", "remove those rows"),
+        ("env_id", "--episode 'env_id'"),
+    ],
+)
+def test_unused_column_that_may_change_the_meaning_of_rows_is_a_fault(cli, name, advice):
+    log = plant([8]).drop(columns="episode").assign(**{name: [1, 1, 1, 0] * 2})
+    assert advice in faults(imported(cli, log))

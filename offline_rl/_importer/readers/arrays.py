@@ -1,42 +1,149 @@
-"""Tables that are a set of arrays: in memory, in an NPZ file, in a Parquet file or in a DataFrame."""
+"""Named arrays as a table, and the layouts of other tools that need more than their grouping."""
 
-import contextlib
 import itertools
 import math
-import zipfile
-import zlib
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from offline_rl._core.errors import first_line
-from offline_rl._importer.cells import as_numpy, text_of
-from offline_rl._importer.readers.table import Chunk, Table, rows_per_chunk
-from offline_rl._sources import arrow
-from offline_rl._store.source import BadData
+from offline_rl._importer.cells import text_of
+from offline_rl._importer.columns import NameRoles
+from offline_rl._importer.options import ImportOptions
+from offline_rl._importer.readers.grouping import (
+    SCALAR_ROLES,
+    Arrays,
+    Grouper,
+    Grouping,
+    LazyArrays,
+    Window,
+    length,
+    whole,
+)
+from offline_rl._importer.readers.table import (
+    Chunk,
+    Table,
+    by_number,
+    listed,
+    no_such,
+    require_few_columns,
+    rows_per_chunk,
+)
+from offline_rl._store.source import BadData, Notes
 
 MAX_DEPTH = 8
-_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
-_NOT_FOR_ARROW = (pa.ArrowException, TypeError, ValueError, OverflowError)
+LABEL = "(its own groups)"
+OGBENCH_ARRAYS = {"observations", "actions", "terminals", "qpos", "qvel", "button_states"}
+_STEPWISE = ("observation", "next_observation", "action")
+_SPLIT = re.compile(r"(?:^|/)(train(?:ing)?|val(?:id|idation)?|test|eval)/")
 
 
-def chunks_of(groups: Iterable[Mapping[str, Any]]) -> Iterator[Chunk]:
-    """Chunks of one group of columns after another. A column has a shape and a type, and is sliced in order."""
-    first_row = 0
-    for arrays in groups:
-        lengths = {name: array.shape[0] if array.shape else 0 for name, array in arrays.items()}
-        if len(set(lengths.values())) > 1:
-            listing = ", ".join(f"{name} {length:,}" for name, length in lengths.items())
-            raise BadData(f"its arrays differ in length ({listing})", "Give each one a row for every step.")
+class Unreadable:
+    """Stands for an array that cannot be read, so that only using it is refused."""
+
+    shape = (0,)
+    dtype = np.dtype(object)
+
+    def __init__(self, fault: BadData) -> None:
+        self.fault = fault
+
+    def __getitem__(self, _: Any) -> np.ndarray:
+        raise self.fault
+
+
+class ArrayTable(Table):
+    """A part's array has a row for each step, or one row more, or a single value for the whole part."""
+
+    obeys: Collection[str] = ("time_axis",)
+
+    def __init__(self, format: str, grouping: Grouping, roles: NameRoles, notes: Notes) -> None:
+        self.format = f"{format}, in {grouping.words}" if grouping.words else format
+        self.grouping = grouping
+        self.name_roles = roles
+        self.episodic = grouping.episodic
+        self.label = LABEL if grouping.words else None
+        first: Arrays = next((arrays for _, arrays in grouping.parts()), {})
+        require_few_columns(len(first))
+        shapes = {name: first[name].shape for name in first}
+        steps = next((shape[0] for name, shape in shapes.items() if shape and roles.of(name) == "action"), 0)
+        stepwise = {roles.of(name) for name, shape in shapes.items() if shape} - {None}
+        self.names = [name for name in shapes if shapes[name] or self._is_column(name, first[name], stepwise)]
+        longer = [
+            name for name in self.names if shapes[name][:1] == (steps + 1,) and roles.of(name) not in SCALAR_ROLES
+        ]
+        self.longer = longer if steps else []
+        self.inferred = {} if "next_observation" in stepwise else {f"next_{name}": name for name in self.longer}
+        self.names += [*self.inferred, *filter(None, [self.label])]
+        self.expected_rows = 0 if self.label else steps
+        self.notes = notes.lines()
+        self.faults = notes.lines(faults=True)
+
+    def _is_column(self, name: str, value: Any, stepwise_roles: Collection[str | None]) -> bool:
+        """Whether a single value counts. An episode's total reward, for one, gives way to its steps' rewards."""
+        role = self.name_roles.of(name)
+        if role in stepwise_roles:
+            return False
+        return value.dtype.kind == "U" if role in _STEPWISE else bool(self.label)  # RLlib packs arrays as text.
+
+    def chunks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Chunk]:
+        start = 0
+        for pieces in _batched(piece for part in self.grouping.parts() for piece in self._pieces(*part, names)):
+            columns = {name: np.concatenate([piece[name] for piece in pieces]) for name in names}
+            count = len(columns[names[0]])
+            yield Chunk(np.arange(start, start + count), columns)
+            start += count
+
+    def _pieces(self, number: int, part: Arrays, names: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
+        place = f"group {number}" if self.label else "it"
+        sources = {name: self.inferred.get(name, name) for name in names if name != LABEL}
+        arrays = {}
+        for name in dict.fromkeys(sources.values()):
+            if name not in part:
+                raise BadData(f"{place} has no {name!r}, and the first has")
+            arrays[name] = part[name]
+            if isinstance(arrays[name], Unreadable):
+                raise arrays[name].fault
+        lengths = {name: length(array) - (name in self.longer) for name, array in arrays.items() if array.shape}
+        steps = max(lengths.values(), default=0)
+        may_be_single = [name for name in lengths if self.label and self.name_roles.of(name) not in _STEPWISE]
+        if any(count != steps and (count != 1 or name not in may_be_single) for name, count in lengths.items()):
+            listing = ", ".join(f"{name} {length(arrays[name]):,}" for name in lengths)
+            fix = "Give each one a row for every step. The observations may have one more."
+            raise BadData(f"{place} has arrays that differ in length ({listing})", fix)
+        for name in arrays:
+            if lengths.get(name) != steps:
+                arrays[name] = self._on_each_step(name, arrays[name], steps)
         size = rows_per_chunk(sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays.values()))
-        total = max(lengths.values())
-        for start in range(0, total, size):
-            stop = min(start + size, total)
-            yield Chunk(np.arange(start, stop) + first_row, {name: array[start:stop] for name, array in arrays.items()})
-        first_row += total
+        for start in range(0, steps, size):
+            count = min(size, steps - start)
+            values = {name: array[start : start + count + (name in self.longer)] for name, array in arrays.items()}
+            piece = {name: values[source][name != source :][:count] for name, source in sources.items()}
+            yield piece | {LABEL: np.full(count, number)}
+
+    def _on_each_step(self, name: str, array: Any, steps: int) -> np.ndarray:
+        """An episode's one reward or flag belongs to its last step, and any other value to all of them."""
+        value = whole(array).reshape(array.shape[1:])
+        if self.name_roles.of(name) in SCALAR_ROLES and value.dtype.kind in "biuf":
+            return (np.arange(steps) == steps - 1) * value.ravel()[0]
+        return np.broadcast_to(value, (steps + (name in self.longer), *value.shape))
+
+
+def _batched(pieces: Iterable[dict[str, np.ndarray]]) -> Iterator[list[dict[str, np.ndarray]]]:
+    """Short episodes are read together, as long as their arrays are alike."""
+    for _, alike in itertools.groupby(pieces, lambda piece: [(a.shape[1:], a.dtype) for a in piece.values()]):
+        batch = []
+        rows = 0
+        for piece in alike:
+            batch.append(piece)
+            rows += len(piece[LABEL])
+            if 2 * rows >= rows_per_chunk(sum(array[:1].nbytes for array in piece.values())):
+                yield batch
+                batch = []
+                rows = 0
+        if batch:
+            yield batch
 
 
 def flattened(nested: Mapping[Any, Any], depth: int = MAX_DEPTH) -> dict[str, Any]:
@@ -52,207 +159,99 @@ def flattened(nested: Mapping[Any, Any], depth: int = MAX_DEPTH) -> dict[str, An
     return flat
 
 
-class MemoryTable(Table):
-    format = "arrays"
-
-    def __init__(self, arrays: Mapping[str, Any]) -> None:
-        try:
-            self.arrays = {name: np.asarray(array) for name, array in flattened(arrays).items() if array is not None}
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise BadData(f"an argument is not an array ({first_line(error)})", "Pass one row for each step.") from None
-        self.names = list(self.arrays)
-
-    def chunks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Chunk]:
-        return chunks_of([{name: self.arrays[name] for name in names}])
-
-
-def open_npz(path: Path) -> Table:
-    with _open_zip(path) as archive:
-        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-    if not names:
-        raise BadData("it is a zip file with no NumPy arrays", "Unzip it first.")
-    if {"obs", "acts", "indices", "terminal"} <= set(names):
-        return ImitationTable(path, names)
-    return NpzTable(path, names)
-
-
-@contextlib.contextmanager
-def _open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
+def memory_table(columns: Mapping[str, Any], options: ImportOptions) -> Table:
     try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
-        raise BadData(f"it is damaged or cut short ({first_line(error)})") from None
+        arrays = {name: np.asarray(array) for name, array in flattened(columns).items() if array is not None}
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise BadData(f"an argument is not an array ({first_line(error)})", "Pass one row for each step.") from None
+    return array_table("arrays", arrays, options)
 
 
-@contextlib.contextmanager
-def _open_arrays(path: Path, names: Sequence[str]) -> Iterator[dict[str, "_NpyStream"]]:
-    with _open_zip(path) as archive, contextlib.ExitStack() as members:
-        yield {name: _NpyStream(name, members.enter_context(archive.open(f"{name}.npy"))) for name in names}
+def array_table(format: str, arrays: Arrays, options: ImportOptions) -> ArrayTable:
+    roles = NameRoles(options)
+    notes = Notes()
+    obeyed = ["time_axis"]
+    if options.columns:
+        arrays = _named_columns(arrays, options.columns)
+        obeyed.append("columns")
+    chosen = _one_split(arrays, options.split, notes)
+    if chosen is not arrays:
+        obeyed.append("split")
+    table = ArrayTable(format, Grouper(roles, options.time_axis, notes).group(chosen), roles, notes)
+    table.obeys = obeyed
+    _apply_known_layout(table, chosen)
+    return table
 
 
-class _NpyStream:
-    """An array that is read from front to back. `np.load` would hold all of it."""
-
-    def __init__(self, name: str, stream: IO[bytes]) -> None:
-        is_first_format = np.lib.format.read_magic(stream) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if is_first_format else np.lib.format.read_array_header_2_0
-        self.shape, by_column, self.dtype = read_header(stream)
-        if self.dtype.hasobject:
-            raise BadData(f"{name!r} holds pickled objects, which are never loaded", "Save it as an array of numbers.")
-        self.stream = stream
-        self.whole = np.frombuffer(stream.read(), self.dtype).reshape(self.shape, order="F") if by_column else None
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        if self.whole is not None:
-            return self.whole[rows]
-        shape = (rows.stop - rows.start, *self.shape[1:])
-        return np.frombuffer(self.stream.read(math.prod(shape) * self.dtype.itemsize), self.dtype).reshape(shape)
+def _named_columns(arrays: Arrays, names: Sequence[str]) -> Arrays:
+    matrices = [name for name in arrays if arrays[name].shape[1:] == (len(names),)]
+    if len(matrices) != 1:
+        shapes = listed(f"{name} {arrays[name].shape}" for name in arrays)
+        raise BadData(f"--columns needs one matrix of {len(names)} columns, and it has {shapes}", "Check it.")
+    matrix = arrays[matrices[0]]
+    columns = {name: Window(matrix, range(length(matrix)), place) for place, name in enumerate(names)}
+    return {name: arrays[name] for name in arrays if name != matrices[0]} | columns
 
 
-class NpzTable(Table):
-    format = "NPZ"
-
-    def __init__(self, path: Path, names: list[str]) -> None:
-        self.path = path
-        self.names = names
-        if {"observations", "actions", "terminals"} <= set(names) and not any("rew" in name for name in names):
-            self.format = "OGBench's NPZ, whose `terminals` mark where a trajectory was cut off"
-            self.roles = {"reward": [], "terminated": [], "end": ["terminals"]}
-
-    def chunks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Chunk]:
-        with _open_arrays(self.path, names) as arrays:
-            yield from chunks_of([arrays])
-
-
-class ImitationTable(Table):
-    """The trajectories of the `imitation` library, end to end, each with one more observation than actions."""
-
-    format = "imitation's NPZ"
-
-    def __init__(self, path: Path, names: list[str]) -> None:
-        self.path = path
-        self.roles = {} if "rews" in names else {"reward": []}
-        self.step_arrays = [name for name in ("acts", "rews") if name in names]
-        self.names = ["obs", *self.step_arrays, "next_obs", "terminal", "episode"]
-
-    def chunks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Chunk]:
-        return chunks_of({name: episode[name] for name in names} for episode in self._episodes())
-
-    def _episodes(self) -> Iterator[dict[str, np.ndarray]]:
-        with _open_arrays(self.path, ["obs", *self.step_arrays, "indices", "terminal"]) as arrays:
-            lengths = {name: array.shape[0] for name, array in arrays.items()}
-            steps = lengths["acts"]
-            edges = [0, *map(int, arrays["indices"][0 : lengths["indices"]]), steps]
-            count = len(edges) - 1
-            expected = {"obs": steps + count, "rews": steps, "terminal": count}
-            if any(lengths.get(name, length) != length for name, length in expected.items()) or edges != sorted(edges):
-                raise BadData(f"its arrays do not fit the {count:,} trajectories that `indices` marks")
-            terminal = arrays["terminal"][0:count]
-            for number, (start, stop) in enumerate(itertools.pairwise(edges)):
-                observations = arrays["obs"][start + number : stop + number + 1]
-                yield {name: arrays[name][start:stop] for name in self.step_arrays} | {
-                    "obs": observations[:-1],
-                    "next_obs": observations[1:],
-                    "episode": np.full(stop - start, number),
-                    "terminal": (np.arange(start, stop) == stop - 1) & bool(terminal[number]),
-                }
+def _one_split(arrays: Arrays, wanted: str | None, notes: Notes) -> Arrays:
+    """robomimic lists each split's episodes under `mask`. Others keep a group for each split."""
+    masks = [path.removeprefix("mask/") for path in arrays if path.startswith("mask/")]
+    masks = [name for name in masks if arrays[f"mask/{name}"].dtype.kind in "SUO"]
+    groups = {match.string: match[1] for match in map(_SPLIT.search, arrays) if match}
+    splits = masks or sorted(set(groups.values()))
+    if not wanted:
+        if masks or len(splits) > 1:
+            notes.add("", f"it has the splits {listed(splits)}, and none was chosen; `--split NAME` takes only one")
+        return arrays
+    if wanted not in splits:
+        raise no_such("split", wanted, splits or ["none"])
+    if masks:
+        episodes = {f"data/{text_of(name)}" for name in whole(arrays[f"mask/{wanted}"])}
+        paths = [path for path in arrays if "/".join(path.split("/")[:2]) in episodes or path.count("/") < 2]
+    else:
+        paths = [path for path in arrays if groups.get(path, wanted) == wanted]
+    return LazyArrays({path: path for path in paths}, arrays.__getitem__)
 
 
-class _ArrowTable(Table):
-    def __init__(self, schema: Any, row_count: int) -> None:
-        self.paths = {"/".join(path): path for path in arrow.leaf_paths(schema)}
-        self.names = list(self.paths)
-        self.expected_rows = row_count
-        self.dated = [
-            field.name for field in schema if pa.types.is_timestamp(field.type) or pa.types.is_date(field.type)
-        ]
-
-    def _chunks(self, batches: Iterable[Any], names: Sequence[str]) -> Iterator[Chunk]:
-        start = 0
-        for batch in batches:
-            columns = {name: from_arrow(arrow.leaf(batch, self.paths[name]), name) for name in names}
-            yield Chunk(np.arange(start, start + len(batch)), columns)
-            start += len(batch)
-
-
-class ParquetTable(_ArrowTable):
-    format = "Parquet"
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with arrow.parquet_file(path) as file:
-            super().__init__(file.schema_arrow, file.metadata.num_rows)
-
-    def chunks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Chunk]:
-        wanted = list({self.paths[name][0] for name in names})
-        size = rows_per_chunk(8 * len(names))
-        with arrow.parquet_file(self.path) as file:
-            # A group at a time: one reader over the whole file keeps what it has read.
-            groups = (
-                file.iter_batches(size, [group], wanted, use_threads=False) for group in range(file.num_row_groups)
-            )
-            yield from self._chunks(itertools.chain.from_iterable(groups), names)
+def _apply_known_layout(table: ArrayTable, arrays: Arrays) -> None:
+    names = set(table.names)
+    has_rewards = any(table.name_roles.of(name) == "reward" for name in names)
+    if any(path.startswith("data/demo_") for path in arrays):
+        _as_robomimic(table, has_rewards)
+        if "data/bddl_file_name" in arrays:
+            table.row_layout = "arrival"
+            table.notes += ("LIBERO logs what is seen after each action, so it is read with `--row-layout arrival`",)
+    elif {"num_episodes", "columns", "actions_0"} <= arrays.keys():
+        table.format = "d3rlpy's HDF5"
+        table.episodic = True
+        table.discrete = arrays["actions_0"].dtype.kind in "iu"
+    elif {"discrete_action", "episode_terminals"} <= arrays.keys():
+        table.discrete = bool(whole(arrays["discrete_action"]).any())
+    elif {"obs", "acts", "indices", "terminal"} <= arrays.keys() and not has_rewards:  # The imitation library.
+        table.roles = {"reward": []}
+    elif {"done", "terminal"} <= names and arrays.keys() & {"pscore", "step_per_trajectory", "behavior_policy"}:
+        table.roles = {"terminated": [], "truncated": ["terminal"]}
+        table.notes += ("SCOPE-RL's `terminal` marks the step limit, so it is read as a truncation",)
+    elif {"observations", "actions", "terminals"} <= names <= OGBENCH_ARRAYS and _is_periodic(arrays["terminals"]):
+        table.format = "OGBench's arrays, whose `terminals` mark where a trajectory was cut off"
+        table.roles = {"reward": [], "terminated": [], "end": ["terminals"]}
+    table.scales_actions = {"pos", "timeouts"} <= arrays.keys() or "_meta/act" in arrays
 
 
-class FrameTable(_ArrowTable):
-    """A pandas or Polars DataFrame, or an Arrow table."""
-
-    format = "a DataFrame"
-
-    def __init__(self, frame: Any) -> None:
-        columns = _pandas_columns(frame) if hasattr(frame, "reset_index") else frame
-        try:
-            self.table = pa.table(columns)
-        except _NOT_FOR_ARROW as error:
-            fix = "Pass a DataFrame, an Arrow table, a mapping of columns, or paths."
-            raise BadData(f"it is not a table ({first_line(error)})", fix) from None
-        super().__init__(self.table.schema, len(self.table))
-
-    def chunks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Chunk]:
-        size = rows_per_chunk(8 * len(names))
-        return self._chunks((self.table.slice(start, size) for start in range(0, len(self.table), size)), names)
+def _as_robomimic(table: ArrayTable, has_rewards: bool) -> None:
+    if not any(re.match("obs(/|$)", name) for name in table.names):
+        lacking = "obs" if has_rewards else "obs and no rewards"
+        raise BadData(
+            f"its demonstrations have no {lacking}, only {listed(name for name in table.names if name != LABEL)}",
+            "It looks like a raw robosuite recording: robomimic's dataset_states_to_obs.py adds them.",
+        )
+    # The simulator's states, and other forms of the action, are for replaying.
+    table.roles = {"observation": sorted((name for name in table.names if re.match("obs(/|$)", name)), key=by_number)}
+    table.roles |= {"action": ["actions"]} if "actions" in table.names else {}
+    table.roles |= {} if has_rewards else {"reward": []}
 
 
-def _pandas_columns(frame: Any) -> dict[str, Any]:
-    """An index is a column to pandas' users, and a column of mixed cells is one that Arrow refuses."""
-    index_names = [name or "time" for name in frame.index.names]
-    has_meaningful_index = any(frame.index.names) or frame.index.dtype.kind == "M"
-    if has_meaningful_index and not set(index_names) & set(frame.columns):
-        frame = frame.reset_index(names=index_names)
-    if not frame.columns.is_unique:
-        raise BadData(f"it has two columns named {frame.columns[frame.columns.duplicated()][0]!r}", "Rename one.")
-    return {str(name): to_arrow(frame[name]) for name in frame.columns}
-
-
-def to_arrow(values: Any) -> Any:
-    """Python values as one Arrow array: as text, if they are of several kinds."""
-    with contextlib.suppress(*_NOT_FOR_ARROW):
-        return pa.array(values, from_pandas=True)
-    with contextlib.suppress(*_NOT_FOR_ARROW):  # Arrow takes no array of several dimensions as a cell.
-        return pa.array([cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in values], from_pandas=True)
-    return pa.array([text_of(cell) for cell in values], pa.string())
-
-
-def from_arrow(column: Any, name: str) -> Any:
-    """Text stays an Arrow array, and all else becomes NumPy. A missing list becomes a row of NaN."""
-    if isinstance(column, pa.ExtensionArray):
-        column = column.storage
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    if column.type in _TEXT_TYPES or pa.types.is_time(column.type):
-        return column.cast(pa.string())
-    if column.null_count == len(column) and not pa.types.is_temporal(column.type):
-        return np.full(len(column), np.nan)
-    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
-        return as_numpy(column)
-    if pa.types.is_boolean(column.type) and not column.null_count:
-        return as_numpy(column.cast(pa.uint8())).astype(bool)
-    if not (column.null_count and hasattr(column, "value_lengths")):
-        return arrow.to_numpy(column, name)
-    known = arrow.to_numpy(column.drop_null(), name)
-    if known.dtype.kind not in "biuf":
-        return known
-    values = np.full((len(column), *known.shape[1:]), np.nan)
-    values[column.is_valid().to_numpy(zero_copy_only=False)] = known
-    return values
+def _is_periodic(flags: Any) -> bool:
+    """Whether the flags end episodes of one length."""
+    ends = np.flatnonzero(whole(flags)) + 1
+    return length(flags) in ends[-1:] and len(set(np.diff(ends, prepend=0))) == 1

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import fnmatch
 import gzip
+import io
 import itertools
 import re
 import statistics
@@ -62,10 +63,10 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
         raise BadData(f"it is damaged or cut short ({first_line(error)})") from None
 
 
-def lines_of(text: TextIO) -> Iterator[str]:
-    while line := text.readline(MAX_LINE):
-        if len(line) == MAX_LINE:
-            raise BadData(f"it has a line over the limit of {MAX_LINE // 2**20} MiB")
+def lines_of(text: TextIO, limit: int = MAX_LINE) -> Iterator[str]:
+    while line := text.readline(limit):
+        if len(line) == limit:
+            raise BadData(f"it has a line over the limit of {limit // 2**20} MiB")
         yield line
 
 
@@ -124,7 +125,7 @@ def _parse(text: str, separator: str, width: int, places: Sequence[int], misfits
 class CsvTable(Table):
     row_word = "line"
     typed = False
-    obeys = ("decimal", "encoding")
+    obeys = ("decimal", "encoding", "columns")
 
     def __init__(self, path: Path, options: ImportOptions, trusts_decimal: bool) -> None:
         """`trusts_decimal` says that `--decimal` was given for this very file, and not for another of the log."""
@@ -132,25 +133,31 @@ class CsvTable(Table):
         self.options = options
         self.trusts_decimal = trusts_decimal
         sample = self._sample()
-        self.separator, (header_line, self.header) = _find_header(sample, options)
-        self.format = f"CSV, separated by {self.separator!r}, with its header on line {header_line}"
+        find_header = _place_given_header if options.columns else _find_header
+        self.separator, (header_line, self.header) = find_header(sample, options)
+        self.format = f"CSV, separated by {self.separator!r}"
+        if header_line:
+            self.format += f", with its header on line {header_line}"
 
+        if self.separator == "," and not options.decimal and '"' not in "".join(sample[header_line:]):
+            del sample[header_line + MAX_TITLE_LINES :]  # No cell has a comma, so more rows would show no other mark.
         below = parse_rows("".join(sample[header_line:]), self.separator, header_line)
         units = _unit_rows(below)
         self.notes = tuple(f"{self.row_word} {line} holds units or labels, and is skipped" for line, _ in units)
         self._skipped_lines = units[-1][0] if units else header_line
         # Files that were joined end to end repeat their header.
         self._header_rows = [self.header, *(cells for _, cells in units)]
-        self._header_texts = [line.strip() for line in sample[header_line - 1 : self._skipped_lines] if line.strip()]
+        header_lines = sample[max(header_line - 1, 0) : self._skipped_lines]
+        self._header_texts = [line.strip() for line in header_lines if line.strip()]
+        # InfluxDB puts lines such as `#datatype,string,long` above each table.
+        self._annotations = re.findall(r"(?m)^#[a-z]+(?=,)", "".join(sample[: max(header_line - 1, 0)]))
+        self._header_texts += self._annotations
         if _has_row_numbers(self.header, below[:50]):
             self.header = ["", *self.header]
         self.names = [name.strip(BLANK + "\u200b") or f"(column {n})" for n, name in enumerate(self.header, 1)]
         self._first_rows = self._data_rows(below[len(units) :], strict=False)
         first_cells = self._first_rows[0][1] if self._first_rows else []
         self.dated = [name for name, cell in zip(self.names, first_cells, strict=False) if looks_like_date(cell)]
-
-    def open(self) -> contextlib.AbstractContextManager[TextIO]:
-        return open_text(self.path, self.options.encoding)
 
     def chunks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Chunk]:
         for name in names:
@@ -196,19 +203,14 @@ class CsvTable(Table):
         return decimal
 
     def _sample(self) -> list[str]:
-        sample: list[str] = []
-        size = 0
-        with self.open() as text:
-            for line in itertools.islice(lines_of(text), SAMPLE_LINES):
-                sample.append(line)
-                size += len(line)
-                if size > SAMPLE_CHARACTERS and len(sample) >= 4:
-                    break
-        return sample
+        with open_text(self.path, self.options.encoding) as text:
+            start = text.read(SAMPLE_CHARACTERS)
+            rest = itertools.islice(lines_of(text), max(4 - start.count("\n"), 1))
+            return io.StringIO(start + "".join(rest)).readlines()[:SAMPLE_LINES]
 
     def _blocks(self) -> Iterator[str]:
         """The text below the header, cut between rows."""
-        with self.open() as text:
+        with open_text(self.path, self.options.encoding) as text:
             for _ in range(self._skipped_lines):
                 text.readline()
             while start := text.read(BLOCK_CHARACTERS):
@@ -245,7 +247,8 @@ class CsvTable(Table):
         named_width = len(_trimmed(self.header))
         data = []
         for line, cells in rows:
-            if cells in self._header_rows or (len(cells) != width and cells[0].lstrip().startswith(("#", "```"))):
+            is_comment = len(cells) != width and cells[0].lstrip().startswith(("#", "```"))
+            if is_comment or cells in self._header_rows or cells[0] in self._annotations:
                 continue
             inner_lines = "".join(cells).split("\n")[1:]
             if strict and inner_lines and inner_lines[0].count(self.separator) == width - 1:
@@ -274,7 +277,9 @@ def _is_value(cell: str) -> bool:
 def _find_header(sample: Sequence[str], options: ImportOptions) -> tuple[str, Row]:
     """The separator that gives the widest header, and that header."""
     text = "".join(sample[: 4 * MAX_TITLE_LINES])
-    given = options.observation, options.action, options.reward, options.episode, options.time, options.terminated
+    given = [
+        getattr(options, role) for role in ("observation", "action", "reward", "episode", "time", "terminated", "tag")
+    ]
     wanted = [fnmatch.translate(name.strip().lower()) for names in given for name in split_names(names)]
     is_wanted = re.compile("|".join(wanted) or "(?!)")
     # Spaces split any title or date, so they count only when nothing else does.
@@ -285,8 +290,26 @@ def _find_header(sample: Sequence[str], options: ImportOptions) -> tuple[str, Ro
             return max(candidates, key=lambda candidate: len(candidate[1][1]))
     raise BadData(
         f"no line of column names followed by rows of numbers is in its first {MAX_TITLE_LINES} lines",
-        "It should be CSV with a header line, JSON lines, Excel, Parquet, NPZ or HDF5.",
+        "If it has no header, name each column in turn, as in `--columns time,action,obs`.",
     )
+
+
+def _place_given_header(sample: Sequence[str], options: ImportOptions) -> tuple[str, Row]:
+    """The separator that gives rows as wide as `--columns`, and those names, on the line above the first such row."""
+    text = "".join(sample[: 4 * MAX_TITLE_LINES])
+    widths: list[int] = []
+    for mark in filter(text.__contains__, "\t;|, "):
+        rows = parse_rows(text, mark)
+        widths.append(statistics.median_high([len(_trimmed(cells)) for _, cells in rows] or [0]))
+        if widths[-1] == len(options.columns):
+            full_rows = (row for row in rows if len(row[1]) >= widths[-1] and not row[1][0].startswith("#"))
+            line, cells = next(full_rows, rows[0])
+            # For want of names, pandas writes 0, 1, 2 as a header.
+            numbering = cells[cells[0] == "" :]
+            is_header = len(numbering) > 2 and numbering == list(map(str, range(len(numbering))))
+            return mark, (line - (not is_header), list(options.columns))
+    width = next((width for width in widths if width > 1), 1)
+    raise BadData(f"--columns has {len(options.columns)} names, and its rows have {width} values", "Name each one.")
 
 
 def _header_among(rows: Sequence[Row], is_wanted: re.Pattern[str]) -> Row | None:

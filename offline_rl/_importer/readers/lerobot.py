@@ -12,7 +12,7 @@ from PIL import Image
 
 from offline_rl._core.errors import first_line
 from offline_rl._core.files import read_json
-from offline_rl._importer.readers.arrays import from_arrow
+from offline_rl._importer.readers.frames import from_arrow
 from offline_rl._importer.readers.table import Chunk, Table, by_number, rows_per_chunk
 from offline_rl._schema.codec import resized
 from offline_rl._sources import arrow
@@ -50,11 +50,12 @@ class LeRobotTable(Table):
             "done": [],  # `next.done` marks the end of a recording, not of the task.
             "next_observation": [],
         }
-        self.roles = roles | ({"action": ["action"]} if "action" in self.names else {})
+        named = {"action": "action", "terminated": "next.success"}
+        self.roles = roles | {role: [name] for role, name in named.items() if name in self.names}
 
     def chunks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Chunk]:
         filmed = [name for name in names if self.kinds[name] == "video"]
-        places = self._video_places(filmed) if self.is_packed and filmed else {}
+        places = self._video_places() if self.is_packed and filmed else {}
         stored = [name for name in names if name not in filmed]
         height, width = self.image_size or (480, 640)
         size = rows_per_chunk(8 * len(names) + 3 * height * width * sum(name in self.cameras for name in names))
@@ -66,10 +67,8 @@ class LeRobotTable(Table):
                 episodes = self._stored_column(batch, "episode_index").ravel().tolist()
                 times = self._stored_column(batch, "timestamp").ravel().tolist()
                 for name, video in videos.items():
-                    starts = (self._video_of(name, episode, places) for episode in episodes)
-                    frames = (
-                        video.frame(path, start + time) for (path, start), time in zip(starts, times, strict=True)
-                    )
+                    moments = zip(episodes, times, strict=True)
+                    frames = (video.frame(*self._frame_of(name, *moment, places)) for moment in moments)
                     columns[name] = self._stack(name, frames)
                 yield Chunk(np.arange(row, row + len(batch)), columns)
                 row += len(batch)
@@ -88,17 +87,17 @@ class LeRobotTable(Table):
             return self._stack(name, map(self._picture, column.to_pylist()))
         return from_arrow(column, name)
 
-    def _video_places(self, names: Sequence[str]) -> dict[int, dict[str, Any]]:
-        """In version 3 a video holds many episodes, and this table says where each begins."""
-        keys = [f"videos/{name}/{key}" for name in names for key in ("chunk_index", "file_index", "from_timestamp")]
+    def _video_places(self) -> dict[int, dict[str, Any]]:
+        """In version 3 a video holds many episodes, and this table says where each begins and ends."""
         places: dict[int, dict[str, Any]] = {}
         for path in (self.folder / "meta/episodes").rglob("*.parquet"):
             with arrow.parquet_file(path) as file:
-                places |= {row["episode_index"]: row for row in file.read(["episode_index", *keys]).to_pylist()}
+                keys = [key for key in file.schema_arrow.names if key.startswith(("episode_index", "videos/"))]
+                places |= {row["episode_index"]: row for row in file.read(keys).to_pylist()}
         return places
 
-    def _video_of(self, name: str, episode: int, places: Mapping[int, Mapping[str, Any]]) -> tuple[Path, float]:
-        """The episode's video file, and the second at which the episode starts in it."""
+    def _frame_of(self, name: str, episode: int, time: float, places: Mapping[int, Any]) -> tuple[Path, float]:
+        """The video file that has the episode's picture for this time, and the second at which it has it."""
         try:
             if self.is_packed:
                 values = {key.removeprefix(f"videos/{name}/"): value for key, value in places[episode].items()}
@@ -108,9 +107,16 @@ class LeRobotTable(Table):
             values["video_key"] = name
             # Not `str.format`, which would let the dataset's own template reach into objects.
             path = _PLACEHOLDER.sub(lambda match: format(values[match[1]], match[2] or ""), self.info["video_path"])
-            return self._inside(path), float(values["from_timestamp"])
+            second = float(values["from_timestamp"]) + time
+            end = float(values.get("to_timestamp", np.inf))
         except (KeyError, TypeError, ValueError, ZeroDivisionError):
             raise BadData(f"its metadata does not say where episode {episode}'s {name} video is") from None
+        if second > end - self.frame_seconds / 2:
+            raise BadData(
+                f"episode {episode} has a row at {second:.4g} s of {name}, whose to_timestamp is {end:.4g} s",
+                "Get it again, or leave that camera out with --observation.",
+            )
+        return self._inside(path), second
 
     def _inside(self, relative: str) -> Path:
         # The hub's cache links each file to a blob elsewhere, so only the written path is checked.

@@ -2,14 +2,17 @@
 
 import abc
 import contextlib
+import functools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from offline_rl._core.errors import did_you_mean
 from offline_rl._core.lists import abbreviated
+from offline_rl._importer.options import ImportOptions, RowLayout
 from offline_rl._store.source import BadData
 
 CHUNK_ROWS = 8192
@@ -23,6 +26,7 @@ class Chunk(NamedTuple):
     columns: dict[str, Any]
     """NumPy arrays, or Arrow arrays of text."""
     decimal: str = "."
+    """Empty if nothing has shown which mark the file uses."""
 
 
 class Table(abc.ABC):
@@ -36,6 +40,15 @@ class Table(abc.ABC):
     """Whether a column's type says anything: in a CSV file, 1 and 1.0 are the same."""
     episodic = False
     """Whether the file itself holds episodes apart. Its flags then end none, and its observations keep their keys."""
+    label: str | None = None
+    """The column that numbers the file's own groups of rows. It is always a part of the episode's label."""
+    inferred: Mapping[str, str] = {}
+    """The columns of next values, each with the array that it comes from, which has one more row than the actions."""
+    row_layout: RowLayout | None = None
+    is_joined: bool = False
+    """Whether its rows were joined from readings, so that an empty cell is one that no reading covers."""
+    scales_actions: bool = False
+    """Whether its writer keeps continuous actions scaled to lie between -1 and 1."""
     discrete: bool | None = None
     """Whether the file says that its actions are classes."""
     roles: Mapping[str, Sequence[str]] = {}
@@ -44,12 +57,22 @@ class Table(abc.ABC):
     """The columns whose first row holds a date, whatever their names."""
     resized: Collection[str] = ()
     obeys: Collection[str] = ()
-    """Which of the options `decimal`, `encoding` and `sheet` apply to the format."""
+    """Which of the options that are particular to a format apply to it."""
     notes: tuple[str, ...] = ()
+    faults: tuple[str, ...] = ()
 
     @abc.abstractmethod
     def chunks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Chunk]:
         """The named columns, in order of row. Those in `labels` hold no amounts, so they show no decimal mark."""
+
+
+class Reading(NamedTuple):
+    """What a reader is given, besides its file."""
+
+    options: ImportOptions
+    scratch: Path
+    stack: contextlib.ExitStack
+    """It is closed once the table has been read."""
 
 
 class Tables(NamedTuple):
@@ -78,6 +101,7 @@ def require_few_columns(count: int) -> None:
         raise BadData(f"it is over the limit of {MAX_COLUMNS:,} columns")
 
 
+@functools.lru_cache(2**12)
 def plain_name(name: str) -> str:
     """`Next Obs[0] (m)` becomes `next_obs_0`."""
     without_unit = re.sub(r"\s*(\([^)]*[^\d)][^)]*\)|\[[^\]]*[^\d\]][^\]]*\])\s*$", "", name) or name
@@ -109,3 +133,7 @@ def undecodable(error: UnicodeError, encoding: str | None) -> BadData:
         near = f" (at {error.object[max(error.start - 10, 0) : error.end + 10]!r})"
     fix = "Name its encoding, as in `--encoding cp1252` for Windows or `--encoding utf-16`, or save it as UTF-8."
     return BadData(f"it is not {encoding or 'UTF-8'} text{near}", fix)
+
+
+def needs_extra(what: str, extra: str) -> BadData:
+    return BadData(f"it is {what}", f"Install the reader with `pip install 'offline-rl[{extra}]'`.")

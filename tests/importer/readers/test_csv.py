@@ -1,5 +1,6 @@
 """CSV as people save it, and text in other encodings."""
 
+import bz2
 import gzip
 import pickle
 from pathlib import Path
@@ -14,6 +15,7 @@ from tests.support.logs import (
     LOG,
     NAME,
     column,
+    fingerprint,
     imported,
     moves,
     plant,
@@ -85,7 +87,7 @@ UNCLEAR = {
     "says where episodes end": "obs,action,reward\n1,0.5,1\n2,0.5,1",
     "decimals or thousands": "obs;action;reward;done\n1,234;0;1;0\n2;1;1;1",
     "mixes decimal marks": "obs;action;reward;done\n1,5;0.5;1;1",
-    "classes or amounts": "obs,action,reward,done\n1,0,1,0\n2,1,1,1",
+    "classes or amounts": "obs,action,reward,done\n1,0,1,0\n2,1,1,0\n3,2,1,1",
     "over the limit": "x" * 2**22,
     "a quote opens on line 2": f'{HEADER},remark\n{ROWS[0]},"5 inch\n{ROWS[1]},\n{ROWS[2]},\n',
     "pickle": pickle.dumps({}),
@@ -146,3 +148,41 @@ def test_one_files_decimal_comma_does_not_turn_anothers_points_into_thousands(cl
     Path("points.csv").write_text("ep;obs;action;reward\n1;1.131;50;1\n1;2.000;90;1")
     commas = "ep;obs;action;reward\n0;1,5;50;1\n0;2,5;90;1"
     imported(cli, commas, "points.csv", "--decimal", ",").refused("in points.csv", "'1.131' on line 2")
+
+
+@pytest.mark.parametrize("form", ["tabs", "semicolons and decimal commas", "mark and CRLF", "spaces"])
+def test_columns_may_be_named_by_position(cli, form):
+    text = AS_SAVED[form].decode("utf-8-sig") if isinstance(AS_SAVED[form], bytes) else AS_SAVED[form]
+    rows = text.partition("\n")[2]
+    assert fingerprint(imported(cli, rows, "--columns", HEADER)) == fingerprint(imported(cli, LOG))
+
+
+def test_too_few_names_by_position_are_refused(cli):
+    imported(cli, "\n".join(ROWS), "--columns", "obs,action").refused("2 names", "7 values")
+
+
+def test_first_comma_far_down_is_not_taken_for_thousands(cli):
+    rows = "".join(f"0;{n};{n % 50};1\n" for n in range(2100))
+    imported(cli, f"ep;obs;action;reward\n{rows}0;1,250;3;1").refused("'1,250' on line 2102", "--decimal")
+
+
+OTHER_FORMATS = {
+    "TFRecord": b"\x07\x01\0\0\0\0\0\0\x9c\x13\xaa\x01\n\x84\x02",
+    "MCAP": b"\x89MCAP0\r\n\x01",
+    "ROS bag": b"#ROSBAG V2.0\nE\0\0\0",
+    "pickle": gzip.compress(pickle.dumps({})),
+    "gzipped NumPy": gzip.compress(b"\x93NUMPY\x01\0"),
+    "HTML": b"<table>\n<tr><td>1</td></tr>\n</table>",
+    "archive": bz2.compress(LOG.encode()),
+    "binary data": bytes(np.random.default_rng(0).integers(1, 128, 2000, np.uint8)),
+}
+
+
+@pytest.mark.parametrize("words", OTHER_FORMATS)
+def test_other_format_is_refused_by_name_in_any_encoding(cli, words):
+    imported(cli, OTHER_FORMATS[words], "--encoding", "latin-1").refused(words)
+
+
+def test_pandas_numbers_for_unnamed_columns_are_no_step(cli):
+    text = "\n".join(["0,1,2,3,4,5,6", *ROWS])
+    assert fingerprint(imported(cli, text, "--columns", HEADER)) == fingerprint(imported(cli, LOG))

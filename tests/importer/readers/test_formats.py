@@ -209,7 +209,7 @@ def test_stray_cell_far_from_the_table_is_refused_before_the_sheet_is_loaded(cli
     book = openpyxl.load_workbook(LOGS / "log.xlsx")
     book.active[cell] = " "
     book.save("stray.xlsx")
-    imported(cli, Path("stray.xlsx")).refused(cell, "stray cell")
+    imported(cli, Path("stray.xlsx")).refused("stray cell")
 
 
 def write_ods(rows, below):
@@ -229,7 +229,7 @@ def write_ods(rows, below):
 def test_empty_rows_of_an_opendocument_sheet_matter_only_above_a_stray_cell(cli):
     rows = [["ep", "obs", "action", "reward"], [0, 1, 0.5, 1], [0, 2, 0.6, 1]]
     assert counts(imported(cli, write_ods(rows, below=None))) == (1, 1)
-    imported(cli, write_ods(rows, below="x")).refused("D1048004", "stray cell")
+    imported(cli, write_ods(rows, below="x")).refused("row 1,048,004", "stray cell")
 
 
 def test_several_files_give_the_store_of_one_joined_file(cli):

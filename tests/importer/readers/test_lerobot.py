@@ -36,7 +36,7 @@ def write_video(path, numbers):
             video.mux(stream.encode(frame))
 
 
-def write_lerobot(version, kind):
+def write_lerobot(version, kind, first_video_ends=LENGTHS[0] / FPS, **columns):
     """Frame n of the dataset has the state [n, -n], and a picture of one grey that tells n."""
     root = Path("robot")
     numbers = np.arange(sum(LENGTHS))
@@ -45,6 +45,7 @@ def write_lerobot(version, kind):
     frame["next.done"] = np.isin(numbers, (2, 3, 8, 9))
     frame["observation.state"] = [[n, -n] for n in 1.0 * numbers]
     frame["action"] = [[n / 10, 0.5] for n in numbers]
+    frame = frame.assign(**columns)
     features = {name: {"dtype": "float32"} for name in frame} | {CAMERA: {"dtype": kind}}
     if kind == "image":
         frame[CAMERA] = [{"bytes": png(number), "path": None} for number in numbers]
@@ -55,6 +56,7 @@ def write_lerobot(version, kind):
         frame.to_parquet(root / "data/chunk-000/file-000.parquet")
         write_video(root / template.format(video_key=CAMERA, chunk_index=0, file_index=0), numbers)
         places = {"chunk_index": 0, "file_index": 0, "from_timestamp": [0, LENGTHS[0] / FPS]}
+        places["to_timestamp"] = [first_video_ends, sum(LENGTHS) / FPS]
         episodes = pd.DataFrame({"episode_index": [0, 1]} | {f"videos/{CAMERA}/{k}": v for k, v in places.items()})
         episodes.to_parquet(root / "meta/episodes/chunk-000/file-000.parquet")
     else:
@@ -90,3 +92,14 @@ def test_lerobot_folder_that_lacks_a_part_is_refused(cli):
     imported(cli, root).refused("episode_000001.mp4 is missing")
     next(root.rglob("episode_000001.parquet")).unlink()
     imported(cli, root).refused("lists 10 frames, and its data holds 4")
+
+
+def test_row_past_the_end_of_its_video_does_not_get_the_next_episodes_picture(cli):
+    imported(cli, write_lerobot("v3.0", "video", first_video_ends=0.3)).refused("episode 0", "to_timestamp is 0.3 s")
+
+
+def test_lerobots_success_is_a_termination(cli):
+    won = np.arange(10) == 3
+    result = imported(cli, write_lerobot("v2.1", "image", **{"next.success": won, "next.reward": 1.0 * won}))
+    assert counts(result) == (2, 9)
+    assert column("next/terminated") == column("next/reward") == won[:9].tolist()
