@@ -136,7 +136,7 @@ def assign_roles(table: Table, options: ImportOptions) -> Columns:
     taken = {name for role, names in given.items() if role not in (*formulas, "operand") for name in names}
     roles = {role: [name for name in names if name not in taken] for role, names in table.roles.items()} | given
     taken.update(name for role in table.roles for name in roles[role])
-    plain_names = _plain_names(table)
+    plain_names = _plain_names(table, given.get("action", ()))
     free = {name: plain for name, plain in plain_names.items() if name not in taken}
 
     roles = _with_usual_names(roles, free, plain_names)
@@ -164,9 +164,10 @@ def assign_roles(table: Table, options: ImportOptions) -> Columns:
     return Columns(in_order, formulas, categorical, unused, time_is_guess, list(filter(None, doubts)))
 
 
-def _plain_names(table: Table) -> dict[str, str]:
-    """Each column's plain name, less the words that all share, as in `obs_buf` and `act_buf`."""
-    words = {name: plain_name(name).split("_") for name in table.names}
+def _plain_names(table: Table, actions: Sequence[str]) -> dict[str, str]:
+    """Each column's plain name, less the words that all share (`obs_buf`, `act_buf`) and the action's group."""
+    group = re.match(rf"(.+/)({_VECTORS['action']})$", actions[0]) if actions else None
+    words = {name: plain_name(name.removeprefix(group[1]) if group else name).split("_") for name in table.names}
     logged = [parts for name, parts in words.items() if name != table.label and name not in table.inferred]
     for end in (0, -1):
         while len(logged) > 2 and all(len(parts) > 1 and parts[end] == logged[0][end] for parts in logged):
