@@ -15,12 +15,13 @@ from offline_rl._envs.agents import PolicyAgent, evaluation_mode, stacked
 from offline_rl._envs.evaluator import Evaluation, Evaluator
 from offline_rl._envs.make import NoEnvironment, make_environment
 from offline_rl._envs.rollout import Rollout
+from offline_rl._policy.policy import PolicyModule
 from offline_rl._replay.online_buffer import OnlineBuffer
-from offline_rl._replay.transitions import Transitions
+from offline_rl._replay.transitions import BatchOptions, Transitions
 from offline_rl._runs.predictions import Frames, Predictions, Series, write_predictions
 from offline_rl._runs.rows import Row
 from offline_rl._schema.manifest import Manifest
-from offline_rl._settings.schema import CriticSettings
+from offline_rl._settings.schema import CriticSettings, Settings
 from offline_rl._train.learner import Learner
 from offline_rl._train.lent_environment import is_lent
 from offline_rl._train.online import as_step
@@ -34,19 +35,34 @@ MOST_STEPS_PLAYED = 1000
 """Rewards after these hardly count in a discounted return."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """All that an evaluation needs of a run."""
+
+    settings: Settings
+    dataset: Manifest
+    algorithm: Algorithm
+    policy: PolicyModule
+    options: BatchOptions
+
+    @classmethod
+    def of(cls, learner: Learner) -> "Subject":
+        return cls(learner.settings, learner.run.record.dataset, learner.algorithm, learner.policy, learner.options)
+
+
 @contextlib.contextmanager
-def _evaluator(learner: Learner) -> Iterator[Evaluator]:
+def _evaluator(subject: Subject) -> Iterator[Evaluator]:
     """There is only one of an environment that the user lent, so its episodes are played in turn."""
-    dataset = learner.run.record.dataset
+    dataset = subject.dataset
     with make_environment(dataset) if is_lent(dataset) else contextlib.nullcontext() as lent:
-        yield Evaluator(dataset, learner.settings.eval_episodes, learner.settings.eval_seed, lent)
+        yield Evaluator(dataset, subject.settings.eval_episodes, subject.settings.eval_seed, lent)
 
 
 def can_evaluate(learner: Learner) -> bool:
     if not learner.settings.eval_episodes:
         return False
     try:
-        with _evaluator(learner) as evaluator:
+        with _evaluator(Subject.of(learner)) as evaluator:
             evaluator.check(learner.policy)
     except NoEnvironment as error:
         warn(f"{error} Training goes on without evaluation.")
@@ -55,22 +71,22 @@ def can_evaluate(learner: Learner) -> bool:
 
 
 @torch.no_grad()
-def evaluate(learner: Learner, check_stop: Callable[[], None]) -> Row:
-    settings = learner.settings.group(CriticSettings)
-    dataset = learner.run.record.dataset
-    with evaluation_mode(learner.algorithm), _evaluator(learner) as evaluator:
-        result = evaluator.run(learner.policy, on_step=check_stop)
-        predicted = _predicted_value(learner, result)
+def evaluate(subject: Subject, check_stop: Callable[[], None]) -> Row:
+    settings = subject.settings.group(CriticSettings)
+    dataset = subject.dataset
+    with evaluation_mode(subject.algorithm), _evaluator(subject) as evaluator:
+        result = evaluator.run(subject.policy, on_step=check_stop)
+        predicted = _predicted_value(subject, result)
     scores = {"eval/return": float(result.returns.mean()), "eval/return_std": float(result.returns.std())}
     scores["eval/length"] = result.mean_length
     if result.success_rate is not None:
         scores["eval/success_rate"] = result.success_rate
 
     # Both are in the environment's units, plus `reward_shift`. What `reward_zero` took from the critics is given back.
-    scale = learner.options.reward_scale
+    scale = subject.options.reward_scale
     earned = result.discounted_return(settings.discount, settings.reward_shift / scale)
     if predicted is not None:
-        taken = earned - result.discounted_return(settings.discount, learner.options.reward_shift / scale)
+        taken = earned - result.discounted_return(settings.discount, subject.options.reward_shift / scale)
         scores["eval/predicted_q"] = predicted.mean().item() / scale + taken
     scores["eval/discounted_return"] = earned
     if dataset.reference:
@@ -78,16 +94,16 @@ def evaluate(learner: Learner, check_stop: Callable[[], None]) -> Row:
     return scores
 
 
-def _predicted_value(learner: Learner, result: Evaluation) -> Tensor | None:
+def _predicted_value(subject: Subject, result: Evaluation) -> Tensor | None:
     """Of the policy's first action in each episode."""
-    policy = learner.policy
+    policy = subject.policy
     count = len(result.episodes)
     observations = stacked(policy, [episode.first_observation for episode in result.episodes])
     starts, _ = policy.observe(observations, policy.initial_state(count))
     memory = {name: tensor.to(policy.device) for name, tensor in policy.actor.initial_state(count).items()}
     no_reward = torch.zeros(count, device=policy.device)
     actions, _ = policy.actor.step(starts, no_reward, memory, Stream(0, policy.device).at(0), False)
-    return learner.algorithm.predicted_value(starts, actions)
+    return subject.algorithm.predicted_value(starts, actions)
 
 
 def summary(scores: Row, dataset: Manifest) -> str:

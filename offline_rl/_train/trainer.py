@@ -18,6 +18,7 @@ import torch
 from offline_rl._core.console import copied_to, note, progress, warn
 from offline_rl._core.errors import OfflineRLError, explained, first_line
 from offline_rl._core.lists import grouped
+from offline_rl._core.process import usable_cores
 from offline_rl._core.signals import Stopped, StopRequest, stop_requests
 from offline_rl._replay.dataset import TrainingData
 from offline_rl._runs.collapse import collapse_of
@@ -30,6 +31,7 @@ from offline_rl._store.store import Store
 from offline_rl._train import checkpoints, evaluation, start
 from offline_rl._train.check import users_mistake
 from offline_rl._train.device import CPU, choose_device, choose_threads, configure_torch
+from offline_rl._train.evaluation_pool import EvaluationPool
 from offline_rl._train.learner import Learner
 from offline_rl._train.lent_environment import is_lent
 from offline_rl._train.population import Population, Snapshot, populations
@@ -222,6 +224,7 @@ class Loop:
         # A GPU goes on while another thread attends to its snapshots. The user's own environment stays in this one.
         runs_ahead = learner.device != monitors[0].learner.device and not monitors[0].shares_environment
         self._worker = ThreadPoolExecutor(1) if runs_ahead else None
+        self._evaluations = EvaluationPool(self._evaluation_workers(runs_ahead), len(monitors))
         self._pending: collections.deque[Future[None]] = collections.deque()
         self._halted = False
         self._engine = learner.engine.name
@@ -229,11 +232,19 @@ class Loop:
         self._saved_at = time.monotonic()
         self._next_event = self._event_after(learner.step)
 
+    def _evaluation_workers(self, runs_ahead: bool) -> int:
+        """Beside a GPU, they get every core but the one that feeds it. On a CPU, they get the cores that trained."""
+        members = len(self.monitors)
+        if runs_ahead:
+            return min(members, (self.trainer.most_threads or usable_cores()) - 1)
+        count = min(members, torch.get_num_threads())
+        return count if count > 1 and not self.monitors[0].shares_environment else 0
+
     def train(self) -> None:
         """Run to the last step, or until every run has failed. On a stop request, save and raise `Stopped`."""
         learner = self.learner
         first_step = learner.step
-        with self._worker or contextlib.nullcontext():
+        with self._evaluations, self._worker or contextlib.nullcontext():
             try:
                 with progress("training", self.settings.steps, "updates", first_step, self.seconds) as report:
                     self._observe(save=False)  # A stop can fall between an update and the end of its evaluation.
@@ -316,7 +327,10 @@ class Loop:
         if is_last:
             self._save()
         try:
-            self._for_each(lambda monitor: monitor.observe(seconds))
+            due = [monitor.learner for monitor in self.monitors if monitor.is_active and monitor.evaluates_now]
+            if due:
+                self._evaluations.begin(due, self.trainer.stop.check)
+            self._for_each(lambda monitor: monitor.observe(seconds, self._evaluations))
         except Stopped:
             if not is_last:
                 self._save()
@@ -376,7 +390,13 @@ class Monitor:
     def is_active(self) -> bool:
         return not self._finished and self.run not in self.trainer.failures
 
-    def observe(self, seconds_updating: float) -> None:
+    @property
+    def evaluates_now(self) -> bool:
+        step = self.learner.step
+        is_due = step == self.settings.steps or step % self.settings.eval_every == 0
+        return self._evaluates and is_due and step != self.progress.last_row_step
+
+    def observe(self, seconds_updating: float, evaluations: EvaluationPool) -> None:
         """Write whatever is due at the learner's step."""
         step = self.learner.step
         settings = self.settings
@@ -386,9 +406,8 @@ class Monitor:
         if step and not is_last and kept_so_far > (step - 1) * settings.keep_policies // settings.steps:
             checkpoints.keep_policy(self.learner, step)
         logs = is_last or step % settings.log_every == 0
-        evaluates = self._evaluates and (is_last or step % settings.eval_every == 0)
-        if step != self.progress.last_row_step and (logs or evaluates):
-            self._write_row(logs, evaluates, seconds_updating)
+        if self.evaluates_now or (logs and step != self.progress.last_row_step):
+            self._write_row(logs, seconds_updating, evaluations)
         if is_last:
             evaluation.save_model_predictions(self.learner, self._evaluates, self.trainer.stop.check)
             self.run.metrics.seal()
@@ -396,11 +415,11 @@ class Monitor:
             self.run.set_status(state="finished", step=step, reason=None)
             self._finished = True
 
-    def _write_row(self, logs: bool, evaluates: bool, seconds_updating: float) -> None:
+    def _write_row(self, logs: bool, seconds_updating: float, evaluations: EvaluationPool) -> None:
         learner = self.learner
-        self._require_finite(weights=evaluates)
+        self._require_finite(weights=self.evaluates_now)
         rate = (learner.step - self._timed_step) / max(seconds_updating - self._timed_at, 1e-9)
-        scores = self._evaluate() if evaluates else {}
+        scores = self._evaluate(evaluations) if self.evaluates_now else {}
         row: Row = {"step": learner.step}
         if learner.explorer:
             row["env_steps"] = learner.explorer.buffer.rows
@@ -426,10 +445,10 @@ class Monitor:
         self._timed_step = learner.step
         self._timed_at = seconds_updating
 
-    def _evaluate(self) -> Row:
+    def _evaluate(self, evaluations: EvaluationPool) -> Row:
         if self.learner.explorer and self.shares_environment:
             self.learner.explorer.leave_episode()
-        scores = evaluation.evaluate(self.learner, self.trainer.stop.check)
+        scores = evaluations.scores(self.learner, self.trainer.stop.check)
         label = f"{self.run.path.name}: " if len(self.trainer.runs) > 1 else ""
         note(f"{label}update {self.learner.step:,}: {evaluation.summary(scores, self.run.record.dataset)}")
         mean_return = scores["eval/return"]

@@ -5,6 +5,7 @@
 
 import contextlib
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -47,7 +48,7 @@ class Worker:
     def call(self, function: Callable[..., Any], *arguments: Any, check_stop: Callable[[], None] = lambda: None) -> Any:
         """If `check_stop` raises, the worker is still busy, and can only be closed."""
         try:
-            self._connection.send((function, arguments))
+            self._connection.send_bytes(pickle.dumps((function, arguments)))  # `send` would share tensors' memory.
             while not self._connection.poll(POLL_SECONDS):
                 check_stop()
             failure, result = self._connection.recv()
