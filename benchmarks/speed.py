@@ -46,12 +46,18 @@ CONTENDERS = {
 
 
 class Contender:
-    def __init__(self, python: str, script: str, arguments: list[str], threads: int, folder: Path) -> None:
-        self.log = folder / f"{script}-{'-'.join(arguments)}.log"
-        variables = {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "PYTHONPATH": str(CHECKOUT)}
+    def __init__(
+        self, python: str, script: str, arguments: list[str], threads: int, folder: Path, checkout: Path | None = None
+    ) -> None:
+        """Another `checkout` runs its own script in a home of its own, and takes turns as ours do."""
+        self.log = Path(tempfile.mkdtemp(dir=folder), "log")
+        variables = {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "PYTHONSAFEPATH": "1"}
+        variables["PYTHONPATH"] = os.pathsep.join(map(str, [CHECKOUT / "benchmarks/contenders", checkout or CHECKOUT]))
+        if checkout:
+            variables["OFFLINE_RL_HOME"] = str(folder / "other-home")
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [python, CHECKOUT / "benchmarks" / "contenders" / f"{script}.py", *arguments],
+                [python, (checkout or CHECKOUT) / "benchmarks" / "contenders" / f"{script}.py", *arguments],
                 cwd=folder,
                 env=os.environ | variables,
                 stdin=subprocess.PIPE,

@@ -18,6 +18,7 @@ LAYERS = 2
 PROPOSALS = 10
 LOG_EVERY = 100
 CRITICS, SEQUENCES, SEQUENCE_LENGTH = 10, 16, 64  # For SAC-N, and for Dreamer.
+clock = time.process_time if os.environ.get("CONTENDERS_TIME_CPU") else time.perf_counter
 
 # Libraries print to stdout, so the answers keep a copy of it to themselves.
 _answers = os.fdopen(os.dup(1), "w", buffering=1)
@@ -39,7 +40,7 @@ def logged(update: Callable[[], dict]) -> Callable[[], None]:
     return step
 
 
-def serve(step: Callable[[], int | None]) -> None:
+def serve(step: Callable[[], float | None]) -> None:
     """For each line of input, update for that many seconds and answer with the rate.
 
     `step` may return how many updates it made.
@@ -48,9 +49,9 @@ def serve(step: Callable[[], int | None]) -> None:
         step()
     for line in sys.stdin:
         count = 0
-        start = time.perf_counter()
-        while time.perf_counter() - start < float(line):
+        start = clock()
+        while clock() - start < float(line):
             count += step() or 1
         if DEVICE != "cpu":
             torch.cuda.synchronize()
-        print(count / (time.perf_counter() - start), file=_answers)
+        print(count / (clock() - start), file=_answers)

@@ -29,7 +29,7 @@ presets = ["size1m"] if ALGORITHM == "dreamer" else []
 overrides = {key: value for key, value in sizes.items() if key in SETTINGS[ALGORITHM].model_fields}
 if ALGORITHM in ("dt", "dreamer"):  # These have their papers' sizes.
     overrides = {"log_every": LOG_EVERY} | ({"dataset": store.manifest.dataset_id, "priors": 1} if presets else {})
-overrides["eval_episodes"] = 0
+overrides |= {"eval_episodes": 0, "engine": "eager"}
 overrides |= dict(word.split("=") for word in VARIANT.split() if "=" in word)
 if "mkl" in VARIANT.split():
     os.environ["OFFLINE_RL_ONEDNN"] = "0"
@@ -47,12 +47,14 @@ with configure_torch(device, choose_threads(None), grid[0].precision):
     for monitor in monitors:
         monitor.open(contextlib.ExitStack())
     loop = Loop(learners[0] if len(runs) == 1 and DEVICE == "cpu" else Population(learners, device), monitors, trainer)
+    loop.learner.engine.name = loop._engine = grid[0].engine
 
     def advance() -> int:
         """Returns the updates that it made, over all members."""
         before = loop.learner.step
         loop.advance()
         assert not trainer.failures, trainer.failures
+        assert loop.learner.engine.name == grid[0].engine
         return (loop.learner.step - before) * len(runs)
 
     serve(advance)
