@@ -6,15 +6,17 @@ It does a little less than we do: one-step targets with no bounds, no schedule, 
 import itertools
 import os
 
-os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
-os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.lax import stop_gradient
 from turns import ALGORITHM, BATCH_SIZE, LAYERS, PROPOSALS, VARIANT, WIDTH, serve
 
+os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+Layers = list[dict[str, Array]]
 UPDATES_A_CALL = 16
 given = dict(word.split("=") for word in VARIANT.split())
 width = int(given.get("hidden_width", WIDTH))
@@ -31,7 +33,7 @@ ACTIONS = data[1].shape[1]
 generator = np.random.default_rng(0)
 
 
-def network(inputs: int, outputs: int, members: int = 1) -> list[dict]:
+def network(inputs: int, outputs: int, members: int = 1) -> Layers:
     layers = []
     for before, after in itertools.pairwise([inputs, *[width] * LAYERS, outputs]):
         weight = generator.uniform(-1, 1, (members, before, after)) * before**-0.5
@@ -41,7 +43,7 @@ def network(inputs: int, outputs: int, members: int = 1) -> list[dict]:
     return layers
 
 
-def forward(layers, inputs):
+def forward(layers: Layers, inputs: Array) -> Array:
     for layer in layers[:-1]:
         inputs = jax.nn.relu(inputs @ layer["weight"] + layer["bias"])
         if "gain" in layer:
@@ -49,18 +51,18 @@ def forward(layers, inputs):
     return inputs @ layers[-1]["weight"] + layers[-1]["bias"]
 
 
-def q_of(critics, observation, action):
+def q_of(critics: Layers, observation: Array, action: Array) -> Array:
     return forward(critics, jnp.concatenate([observation, action], axis=-1))[..., 0]
 
 
-def q_of_several(critics, observation, actions):
+def q_of_several(critics: Layers, observation: Array, actions: Array) -> Array:
     """observation [B, S], actions [B, M, A] or [K, B, M, A] -> [K, B, M]."""
     states = jnp.broadcast_to(observation[:, None], (*actions.shape[:-1], STATES))
     pairs = jnp.concatenate([states, actions], axis=-1)
     return forward(critics, pairs.reshape(*pairs.shape[:-3], -1, STATES + ACTIONS)).reshape(2, *actions.shape[-3:-1])
 
 
-def iql_loss(weights, targets, batch, _key):
+def iql_loss(weights: dict, targets: Layers, batch: list[Array], _key: Array) -> Array:
     observation, action, reward, terminated, following = batch
     target = reward + 0.99 * (1 - terminated) * stop_gradient(forward(weights["value"], following)[0, :, 0])
     td_loss = jnp.square(q_of(weights["critics"], observation, action) - target).mean(axis=1).sum()
@@ -72,7 +74,7 @@ def iql_loss(weights, targets, batch, _key):
     return td_loss + value_loss - (weight * log_prob).mean()
 
 
-def squashed(outputs, key, count):
+def squashed(outputs: Array, key: Array, count: int) -> tuple[Array, Array]:
     """outputs [B, 2A] -> actions [B, count, A] and their log densities."""
     mean, log_std = jnp.split(outputs[:, None], 2, axis=-1)
     log_std = log_std.clip(-5, 2)
@@ -82,7 +84,7 @@ def squashed(outputs, key, count):
     return jnp.tanh(raw), (jax.scipy.stats.norm.logpdf(noise) - log_std - log_slope).sum(axis=-1)
 
 
-def cql_loss(weights, targets, batch, key):
+def cql_loss(weights: dict, targets: Layers, batch: list[Array], key: Array) -> Array:
     observation, action, reward, terminated, following = batch
     keys = jax.random.split(key, 6)
     fixed = stop_gradient(weights)
@@ -111,7 +113,7 @@ def cql_loss(weights, targets, batch, key):
     return actor_loss + entropy_loss + 0.6 * penalty + jnp.square(q - target).mean(axis=1).sum()
 
 
-def update(state, _):
+def update(state: tuple, _: None) -> tuple[tuple, Array]:
     weights, targets, means, squares, count = state
     count = count + 1
     row_key, noise_key = jax.random.split(jax.random.fold_in(jax.random.key(0), count))
