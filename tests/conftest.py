@@ -89,8 +89,7 @@ def cli(capfd, monkeypatch, embedded_store):
 @pytest.fixture
 def short_fits(monkeypatch):
     """For tests of off-policy evaluation that do not look at its accuracy."""
-    for module in ("dynamics", "behaviour"):
-        monkeypatch.setattr(f"offline_rl._ope.{module}.steps_for", lambda *_: 16)
+    monkeypatch.setattr("offline_rl._ope.estimator.usual_steps", lambda _: 16)
 
 
 @pytest.fixture

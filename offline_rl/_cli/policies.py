@@ -2,16 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from offline_rl._cli.shared import Json, WhichPolicy, aligned, show
-from offline_rl._core.console import amount, note, warn
+from offline_rl._core.console import amount, note
 from offline_rl._core.errors import OfflineRLError, first_line
 
 if TYPE_CHECKING:
-    from offline_rl.api.evaluation import Interval, ModelEstimate, Ranking, Score
+    from offline_rl.api.evaluation import Ranking, Score
 
 app = typer.Typer()
 
@@ -24,7 +24,12 @@ Acting = Annotated[
 
 @app.command("eval")
 def evaluate(
-    paths: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs' folders, or a sweep's.")],
+    paths: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="RUN...", help="Runs' folders, or a sweep's. Offline, also FILE.onnx or FILE.py:function."
+        ),
+    ],
     policy: Annotated[
         str | None, typer.Option(metavar="WHICH", help="last, best, all, or an update. [default: last; offline, all]")
     ] = None,
@@ -39,9 +44,14 @@ def evaluate(
     ] = None,
     acting: Acting = None,
     offline: Annotated[bool, typer.Option("--offline", help="Estimate from the dataset alone.")] = False,
-    discount: Annotated[float | None, typer.Option(help="Offline, for fitted Q. [default: the runs' own]")] = None,
+    dataset: Annotated[
+        str | None, typer.Option(metavar="ID", help="Estimate from this dataset. [default: each run's own]")
+    ] = None,
+    noise: Annotated[
+        Literal["normal", "zero"] | None, typer.Option(help="Offline: for an ONNX input named noise. [default: normal]")
+    ] = None,
     steps: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Offline: updates that fit Q. [default: 40 / (1 - discount)]")
+        int | None, typer.Option(min=1, metavar="N", help="Offline: updates that fit the model. [default: by its size]")
     ] = None,
     horizon: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Offline: judge stretches of N steps. [default: episodes]")
@@ -49,27 +59,32 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score saved policies in their environment; without one, say whether each beats the logging policy."""
-    from offline_rl._runs.discovery import find_runs
+    from offline_rl._runs.discovery import find_runs, is_policy_file
     from offline_rl._settings.resolve import parse_overrides
 
     flags = {"--video": video, "--episodes": episodes, "--env": env, "--env-arg": env_args, "--set": acting}
     online_flag = next((flag for flag, value in flags.items() if value), None)
-    lacking = [run.record.dataset.dataset_id for run in find_runs(paths) if not run.record.dataset.names_environment]
-    if lacking and not (offline or env):
+    has_files = any(map(is_policy_file, paths))
+    if (dataset or has_files) and online_flag:
+        raise OfflineRLError(f"--dataset, an ONNX file and a function ask for an estimate. Leave out {online_flag}.")
+    offline = offline or bool(dataset) or has_files
+    datasets = [] if offline else [run.record.dataset for run in find_runs(paths)]
+    lacking = [one.dataset_id for one in datasets if not one.names_environment]
+    if lacking and not env:
         if online_flag:
             raise OfflineRLError(f"{lacking[0]} names no environment. Leave out {online_flag}, or name one with --env.")
         note(f"{lacking[0]} names no environment, so returns are estimated from the data.")
         offline = True
     if offline and online_flag:
         raise OfflineRLError(f"{online_flag} runs the environment, and --offline does not. Keep one.")
-    if not offline and (steps or horizon or discount is not None):
-        raise OfflineRLError("--steps, --horizon and --discount belong to the estimate from data. Add --offline.")
+    if not offline and (steps or horizon or noise):
+        raise OfflineRLError("--steps, --horizon and --noise belong to the estimate from data. Add --offline.")
 
     from offline_rl.api import evaluation
 
     if offline:
         result = evaluation.estimate(
-            paths, policy or "all", discount=discount, steps=steps, horizon=horizon, seed=seed or 0
+            paths, policy or "all", dataset=dataset, steps=steps, horizon=horizon, seed=seed or 0, noise=noise
         )
         _show_rankings(result if isinstance(result, list) else [result], as_json)
         return
@@ -105,9 +120,10 @@ def export_policy(
     if "mean_return" in score:
         text += f"\nThe network alone has a return of {amount(score['mean_return'])} ± {amount(score['std_return'])}."
     elif score:
-        estimate = evaluation.Interval(**score["expected_return"] or score["fitted_q"])
-        text += f"\nThe network alone has an estimated return of {_interval(estimate)}."
-        text += f" Against {LOGGER}, {score['verdict']}: {score['reason']}."
+        from offline_rl._ope.results import Interval, gain_text
+
+        gain = f", with a gain of {gain_text(Interval(**score['gain']))}" if score["gain"] else ""
+        text += f"\nThe network alone against {LOGGER}: {score['verdict']}{gain}; {score['reason']}."
     files = {"onnx": str(export.onnx), "torch_export": str(export.torch_export), "card": str(export.card)}
     show(export.details | files, text, as_json)
 
@@ -158,56 +174,14 @@ def _score_text(score: "Score") -> str:
 
 
 def _show_rankings(rankings: "list[Ranking]", as_json: bool) -> None:
-    shared = {"policies": {"__all__": {"discount", "logger", "notes"}}}
+    shared = {"policies": {"__all__": {"dataset", "logger", "notes"}}}
     show(_as_json(rankings, shared), "\n\n".join(map(_ranking_text, rankings)), as_json)
-    for ranking in rankings:
-        for policy in ranking.policies:
-            if policy.warnings:
-                reasons = "; ".join(policy.warnings)
-                warn(f"Do not trust the estimate of {policy.run} at update {policy.step:,}: {reasons}.")
-        doubted = [policy for policy in ranking.policies if policy.fitted_q_warnings]
-        if doubted:
-            reasons = "; ".join(dict.fromkeys(text for policy in doubted for text in policy.fitted_q_warnings))
-            warn(f"For {len(doubted)} of the policies, marked ?, fitted Q takes no part in the verdict: {reasons}.")
 
 
 def _ranking_text(ranking: "Ranking") -> str:
-    logger = ranking.logger
-    title = f"On {ranking.dataset}, over up to {logger.horizon:,} steps, against {logger.episodes:,} logged episodes:"
-    rows = [["rank", "run", "update", "return [95%]", "pessimistic", "worst tenth", "leaves the log", "verdict"]]
-    for policy in ranking.policies:
-        cells = [str(policy.rank), str(policy.run), f"{policy.step:,}", _interval(policy.expected_return)]
-        rows.append([*cells, *_risks(policy.simulated), f"{policy.verdict}: {policy.reason}"])
-    ahead = sum((policy.expected_return or logger.real).value >= logger.real.value for policy in ranking.policies)
-    rows.insert(1 + ahead, ["", LOGGER, "", _interval(logger.real), "", "", "", "what it really earned"])
-    return "\n".join([title, aligned(rows), ranking.verdict, "", _second_opinions(ranking), *ranking.notes])
+    from offline_rl._ope.results import gain_text
 
-
-def _second_opinions(ranking: "Ranking") -> str:
-    header = ["run", "update", f"fitted Q, discount {ranking.discount}", "action distance", "unsupported"]
-    rows = []
-    footer = ""
-    for policy in ranking.policies:
-        fitted_q = _interval(policy.fitted_q) + (" ?" if policy.fitted_q_warnings else "")
-        distances = f"{policy.action_distance:.2f}", f"{policy.unsupported_share:.0%}"
-        rows.append([str(policy.run), f"{policy.step:,}", fitted_q, *distances])
-        weighted = policy.reweighted
-        if weighted:
-            rows[-1] += [_interval(weighted.importance_sampling), _interval(weighted.doubly_robust)]
-            rows[-1].append(f"{weighted.effective_sample_size:,.1f}")
-            footer = f"\nThe weights use {weighted.propensities} propensities."
-    if footer:
-        header += ["importance sampling", "doubly robust", "effective episodes"]
-    rows.append([LOGGER, "", _interval(ranking.logger.fitted_q)])
-    return "Second opinions:\n" + aligned([row + [""] * (len(header) - len(row)) for row in (header, *rows)]) + footer
-
-
-def _interval(interval: "Interval | None") -> str:
-    return f"{amount(interval.value)} [{amount(interval.low)}, {amount(interval.high)}]" if interval else ""
-
-
-def _risks(simulated: "ModelEstimate | None") -> list[str]:
-    if not simulated:
-        return ["", "", ""]
-    when = f", at step {simulated.steps_until_leaving:,}" if simulated.steps_until_leaving else ""
-    return [amount(simulated.pessimistic), amount(simulated.bad_tail), f"{simulated.leaving_share:.0%}{when}"]
+    rows = [["policy", "verdict", "gain [95%]", "why"]]
+    rows += [[policy.name, policy.verdict, gain_text(policy.gain), policy.reason] for policy in ranking.policies]
+    earned = f"On {ranking.dataset}, {LOGGER} earned {amount(ranking.logger.real.value)} an episode."
+    return "\n".join([ranking.verdict, "", aligned(rows), "", earned, *ranking.notes])

@@ -18,14 +18,13 @@ from offline_rl._core.errors import OfflineRLError, first_line
 from offline_rl._core.files import write_all
 from offline_rl._export.logged_values import add_words, as_words, in_logged_values, left_to_the_caller, logged_examples
 from offline_rl._export.programs import Port, Program, program_of
+from offline_rl._policy.files import EXPORT_FORMAT, EXPORT_FORMAT_VERSION
 from offline_rl._policy.policy import PolicyModule
 from offline_rl._runs.run import Run
 from offline_rl._schema.codec import columns_of, element_offsets
 from offline_rl._schema.manifest import Manifest
 from offline_rl._schema.spaces import choices_of
 
-FORMAT = "offline-rl policy"
-FORMAT_VERSION = 2
 SUFFIXES = (".onnx", ".pt2", ".json")
 OPSET = 18
 TRACED_ROWS = 2
@@ -55,7 +54,7 @@ def export_paths(out: Path) -> list[Path]:
         out = out.with_suffix("")
     paths = [Path(f"{out}{suffix}") for suffix in SUFFIXES]
     with contextlib.suppress(OSError, ValueError, AttributeError):
-        if json.loads(paths[-1].read_bytes()).get("format") == FORMAT:
+        if json.loads(paths[-1].read_bytes()).get("format") == EXPORT_FORMAT:
             return paths
     for path in paths:
         if path.exists():
@@ -83,8 +82,8 @@ def convert(run: Run, policy: PolicyModule, step: int, stochastic: bool) -> tupl
     saved = io.BytesIO()
     torch.export.save(traced, saved)
     card = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format": EXPORT_FORMAT,
+        "format_version": EXPORT_FORMAT_VERSION,
         "algorithm": run.record.algorithm,
         "run_id": run.record.id,
         "step": step,
@@ -98,6 +97,7 @@ def convert(run: Run, policy: PolicyModule, step: int, stochastic: bool) -> tupl
         "sampling": program.sampling,
         "caller_must": left_to_the_caller(dataset),
     }
+    model.metadata_props.add(key=EXPORT_FORMAT, value=json.dumps(card))
     return model.SerializeToString(), saved.getvalue(), card
 
 

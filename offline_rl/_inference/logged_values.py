@@ -126,6 +126,14 @@ class ValueReader:
         return values
 
 
+def with_last_axis(arrays: list[np.ndarray], reader: ValueReader) -> list[np.ndarray]:
+    """A field of one number may be given as [rows] or as [rows, 1]."""
+    return [
+        array.reshape(-1, *field.shape) if field.size == 1 and array.shape[1:] in ((), (1,)) else array
+        for array, field in zip(arrays, reader.fields, strict=True)
+    ]
+
+
 def _is_one_column(value: Any, names: Sequence[str]) -> bool:
     """A pandas Series has keys, but one that holds the only column's rows is no mapping of columns."""
     return len(names) == 1 and getattr(value, "ndim", None) == 1 and names[0] not in value

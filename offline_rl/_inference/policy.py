@@ -11,7 +11,7 @@ from torch import Tensor
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Stream
-from offline_rl._inference.logged_values import ValueReader, logged_action
+from offline_rl._inference.logged_values import ValueReader, logged_action, with_last_axis
 from offline_rl._policy.policy import PolicyModule
 from offline_rl._runs.run import Run
 from offline_rl._schema.manifest import Manifest
@@ -176,7 +176,7 @@ class TrainedAlgorithm:
             return module.observe([torch.from_numpy(array)[None] for array in arrays], module.initial_state(1))[0], True
         frames = module.observation_scaler.frames
         if frames == 1:
-            arrays = _with_last_axis(arrays, reader)
+            arrays = with_last_axis(arrays, reader)
         reader.require_batch(arrays, frames)
         return module.observation_scaler([torch.from_numpy(array) for array in arrays]), False
 
@@ -185,7 +185,7 @@ class TrainedAlgorithm:
         reader = ValueReader(self._run.record.dataset, "action")
         arrays = reader.read(actions)
         is_single = reader.is_single(arrays) or not any(array.ndim for array in arrays)
-        arrays = _with_last_axis([array[None] for array in arrays] if is_single else arrays, reader)
+        arrays = with_last_axis([array[None] for array in arrays] if is_single else arrays, reader)
         reader.require_batch(arrays)
         tensors = [torch.from_numpy(array) for array in arrays]
         if scaler.continuous_size:
@@ -194,11 +194,3 @@ class TrainedAlgorithm:
             if ((numbers < scaler.low - slack) | (numbers > scaler.high + slack)).any():
                 raise OfflineRLError("An action lies outside the bounds that the critics learned in. Clip it to them.")
         return scaler.to_unit(tensors), is_single
-
-
-def _with_last_axis(arrays: list[np.ndarray], reader: ValueReader) -> list[np.ndarray]:
-    """A field of one number may be given as [rows] or as [rows, 1]."""
-    return [
-        array.reshape(-1, *field.shape) if field.size == 1 and array.shape[1:] in ((), (1,)) else array
-        for array, field in zip(arrays, reader.fields, strict=True)
-    ]

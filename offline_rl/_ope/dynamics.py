@@ -1,265 +1,225 @@
-"""An ensemble of models of a dataset's dynamics, reward and ending.
+"""An ensemble of models of a dataset's dynamics, reward and ending. K counts its members.
 
-A state is one row of D raw numbers, of which C are continuous and the others have a few levels. K counts members.
+A step's numbers are the change of the continuous part of the state, and then the reward. A least-squares line predicts
+them first, and the networks learn what it leaves, so a plant that is nearly linear is modelled almost exactly.
 """
 
-import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, softplus
 
-from offline_rl._core.console import progress
-from offline_rl._ope.dataset import CosineAdam, EvaluationDataset, evenly, steps_for
+from offline_rl._ope.dataset import EvaluationDataset, evenly
+from offline_rl._ope.fitting import fit
+from offline_rl._ope.states import Past, Range, States, logged_history
 from offline_rl.nets import MLP
 from offline_rl.nets.actors import chosen
-from offline_rl.nets.linear import EnsembleLinear
+from offline_rl.nets.dynamics import DynamicsEnsemble, Prediction
 
 MEMBERS = 5
-BATCH_SIZE = 256
-BATCHES_AT_ONCE = 32
-FEWEST_STEPS = 1500
-MOST_STEPS = 8000
-VALIDATIONS = 8
-MOST_VALIDATION_ROWS = 4096
-MOST_LEVELS = 12  # A number with no more values than this is a mode or a flag. A Gaussian could never make it switch.
-MOST_OUTPUTS = 8192
-LOWEST_LOG_STD = -5
-STAYING_LOGIT = 10  # Scales a learned number, so that it can grow within a short fit.
-
-
-def why_no_model(data: EvaluationDataset) -> str | None:
-    if data.spaces.images:
-        return "the model of the dynamics cannot predict images"
-    fields = data.scalers.observations.fields
-    levels = max([MOST_LEVELS, *(len(values) for field in fields for values in field.categories)])
-    if sum(field.size for field in fields) * levels > MOST_OUTPUTS * MOST_LEVELS or levels > MOST_OUTPUTS:
-        return "the observation is too large for a model of the dynamics"
-    return None
-
-
-class States:
-    """Converts between the dataset's observations, states, and what the networks take and give."""
-
-    def __init__(self, data: EvaluationDataset) -> None:
-        self.data = data
-        self.scaler = data.scalers.on(data.device).observations
-        self.fields = self.scaler.fields
-        rows = data.rows[evenly(len(data.rows), 500_000)]
-        before = self.at(rows)[:, -1]
-        after = self.after(rows)
-        seen = torch.cat([before, after])
-
-        values = [column.unique() for column in seen.T]
-        is_category = torch.tensor([bool(field.categories) for field in self.fields for _ in range(field.size)])
-        has_few = torch.tensor([len(column) for column in values]) <= min(MOST_LEVELS, max(len(rows) // 10, 2))
-        has_levels = (is_category | has_few).to(data.device)
-        self.leveled = has_levels.nonzero()[:, 0]
-        self.continuous = (~has_levels).nonzero()[:, 0]
-        # Each such number's levels, in rising order and padded with infinity.
-        most_levels = max((len(values[index]) for index in self.leveled), default=1)
-        self.levels = seen.new_full((len(self.leveled), most_levels), math.inf)
-        for levels, index in zip(self.levels, self.leveled, strict=True):
-            levels[: len(values[index])] = values[index]
-
-        self.low, self.high = seen[:, self.continuous].aminmax(dim=0)
-        change = (after - before)[:, self.continuous]
-        self.change_mean = change.mean(dim=0)
-        spread = (change - self.change_mean).square().mean(dim=0).sqrt()
-        self.change_std = spread + 1e-6 * (self.high - self.low) + 1e-30
-
-    def at(self, rows: Tensor) -> Tensor:
-        """[B, frames, D], the oldest frame first."""
-        frames = self.scaler.frames
-        return self._joined(self.data.columns.observation(rows, frames)).view(len(rows), frames, -1)
-
-    def after(self, rows: Tensor) -> Tensor:
-        """[B, D]."""
-        return self._joined(self.data.columns.next_observation(rows, 1))
-
-    def _joined(self, arrays: Sequence[Tensor]) -> Tensor:
-        parts = [array.reshape(-1, field.size) for array, field in zip(arrays, self.fields, strict=True)]
-        return torch.cat([part.to(torch.get_default_dtype()) for part in parts], dim=1).to(self.data.device)
-
-    def arrays(self, states: Tensor) -> list[Tensor]:
-        """[..., D] -> [..., *shape] for each field, as a policy takes them."""
-        arrays = []
-        for part, field in zip(states.split([field.size for field in self.fields], dim=-1), self.fields, strict=True):
-            array = part.reshape(*states.shape[:-1], *field.shape)
-            arrays.append(array if field.dtype == "float32" else array.round().to(getattr(torch, field.dtype)))
-        return arrays
-
-    def normalised(self, states: Tensor) -> Tensor:
-        """[B, D] or [B, frames, D] -> [B, S], as networks take them."""
-        return self.scaler.normalise(self.scaler.flatten(self.arrays(states))).view(len(states), -1)
-
-    def change(self, before: Tensor, after: Tensor) -> Tensor:
-        """The standardised change of the continuous numbers."""
-        return ((after - before)[:, self.continuous] - self.change_mean) / self.change_std
-
-    def level_of(self, states: Tensor) -> Tensor:
-        """[B, D] -> [B, leveled]."""
-        return (states[:, self.leveled, None] - self.levels).abs().argmin(dim=-1)
-
-    def advance(self, before: Tensor, change: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
-        """The next states, held within the logged range; and how far outside it each would lie, as a share of it."""
-        numbers = before[:, self.continuous] + self.change_mean + change * self.change_std
-        held = numbers.clamp(self.low, self.high)
-        after = torch.empty_like(before)
-        after[:, self.continuous] = held
-        after[:, self.leveled] = self.levels.T.gather(0, level)
-        excess = (numbers - held).abs() / (self.high - self.low)
-        return after, torch.cat([excess, excess.new_zeros(len(excess), 1)], dim=1).amax(dim=1)
-
-
-class Prediction(NamedTuple):
-    change: Tensor  # [K, B, C], standardised
-    log_std: Tensor  # [K, B, C]
-    level_logits: Tensor  # [K, B, leveled, most levels]
-
-    def disagreement(self) -> Tensor:
-        """How far the members lie apart, in standard deviations of a step's change. [B]."""
-        outputs = torch.cat([self.change, self.level_logits.softmax(dim=-1).flatten(2)], dim=-1)
-        numbers = self.change.shape[-1] + self.level_logits.shape[2]
-        return ((outputs - outputs.mean(dim=0)).square().sum(dim=(0, 2)) / (numbers * (len(outputs) - 1))).sqrt()
-
-    def of_members(self, members: Tensor) -> "Prediction":
-        """For each row, the prediction of the member that `members` [B] names."""
-        rows = torch.arange(len(members), device=members.device)
-        return Prediction(*(values[members, rows] for values in self))
+LAYERS = 4
+BATCH = 512
+BATCHES_AT_ONCE = 16
+FEWEST_STEPS = 300
+MOST_STEPS = 3000
+MOST_VALUES = 2**21  # Of the inputs that the line is fitted to. Validation takes a tenth as many.
+RIDGE = 1e-7
+END_LOGIT_GAIN = 4  # An ending is often a sharp rule, which needs large logits.
 
 
 class Examples(NamedTuple):
-    """Logged steps, in the networks' units."""
+    """Logged steps."""
 
     inputs: Tensor
     level: Tensor
-    change: Tensor
     next_level: Tensor
-    outcome_inputs: Tensor
-    reward: Tensor
+    numbers: Tensor
+    """What the line leaves, standardised."""
+    moved: Tensor
+    """Whether the next state is known."""
+    ending_inputs: Tensor
     terminated: Tensor
+    last_reward: Tensor
+    """Standardised. It counts only where the step terminated."""
+
+
+class Networks(nn.Module):
+    def __init__(self, step: DynamicsEnsemble, ending: MLP) -> None:
+        super().__init__()
+        self.step = step
+        self.ending = ending
 
 
 class Dynamics(nn.Module):
-    def __init__(self, data: EvaluationDataset) -> None:
+    def __init__(self, states: States, past: Past) -> None:
         super().__init__()
+        data = states.data
         self.data = data
-        self.states = States(data)
-        self.continuous = len(self.states.continuous)
-        levels = self.states.levels
+        self.states = states
+        self.past = past
 
-        # Each has an entry for the steps that go on, and one for those that end: a last reward may dwarf the others.
-        rewards = data.columns.reward[data.rows].double()
         ends = data.columns.terminated[data.rows]
-        groups = [rewards[group] if group.any() else rewards for group in (~ends, ends)]
-        self.reward_mean = torch.stack([group.mean() for group in groups]).to(levels)
-        self.reward_std = torch.stack([group.std(correction=0) for group in groups]).to(levels)
-        self.reward_low = torch.stack([group.min() for group in groups]).to(levels)
-        self.reward_high = torch.stack([group.max() for group in groups]).to(levels)
         self.can_end = bool(ends.any())
         self._usual_end_logit = float(ends.double().mean().logit(eps=1e-6))
+        last_rows = evenly(data.rows[ends], 10_000) if self.can_end else data.rows[:1]
+        # A log that has no observation after a termination stores the one before in its place.
+        self.sees_last_state = (states.at(last_rows) == states.after(last_rows)).all(dim=1).float().mean() < 0.9
+        self._final_rows = (data.starts + data.lengths - 1)[data.terminated & (data.lengths == data.horizon)]
 
-        inputs = data.spaces.vector_size + data.spaces.action_size
-        outputs = 2 * self.continuous + levels.numel()
-        width = 128 if len(data.rows) > 20_000 else 48
-        self.body = MLP(inputs, outputs, width, 3, members=MEMBERS, activation="silu", last_gain=0.1)
-        # Many plants are nearly linear, and a line extrapolates them better than the hidden layers do.
-        self.line = EnsembleLinear(MEMBERS, inputs, outputs, normalise=False)
-        self.staying = nn.Parameter(torch.zeros(MEMBERS, 1, len(levels), 1))
-        # An ending is far easier to tell from the next state than to foresee.
-        inputs += self.states.scaler.size + self.continuous
-        self.ending = MLP(inputs, 3, min(width, 64), 2, members=MEMBERS, activation="silu", last_gain=0.1)
+        # A last reward may dwarf the others, so it is predicted apart from them.
+        rewards = data.columns.reward[data.rows]
+        self.reward_range = Range.of(rewards[~ends if not ends.all() else ends, None].float())
+        last_rewards = rewards[ends if self.can_end else ~ends].float()
+        self._last_reward_std, self._last_reward_mean = torch.std_mean(last_rewards, correction=0)
+        self._last_reward_range = last_rewards.aminmax()
 
-    def inputs(self, observation: Tensor, action: Tensor) -> Tensor:
-        if self.data.spaces.discrete:
-            action = one_hot(action, self.data.spaces.action_size).to(observation.dtype)
-        return torch.cat([observation, action], dim=-1)
+        self._fit_line(data.split[0])
+        examples = self.examples(data.rows[:1])
+        width = 96 if len(data.rows) > 100_000 else 48
+        sizes = examples.inputs.shape[1], examples.numbers.shape[1], states.levels.numel()
+        step = DynamicsEnsemble(*sizes, width, LAYERS, MEMBERS)
+        inputs = examples.ending_inputs.shape[1]
+        ending = MLP(inputs, 2, 32, 2, members=MEMBERS, activation="silu", last_gain=0.1)
+        self.networks = Networks(step, ending)
 
-    def outcome_inputs(self, inputs: Tensor, before: Tensor, after: Tensor) -> Tensor:
-        return torch.cat([inputs, self.states.normalised(after), self.states.change(before, after)], dim=-1)
+    @property
+    def rows_at_once(self) -> int:
+        spaces = self.data.spaces
+        return max(MOST_VALUES // (spaces.vector_size + spaces.action_size), 10_000)
 
-    def predict(self, inputs: Tensor, level: Tensor) -> Prediction:
-        levels = self.states.levels
-        outputs = self.body(inputs) + self.line(inputs)
-        change, spread, logits = outputs.split([self.continuous, self.continuous, levels.numel()], dim=-1)
-        logits = logits.reshape(*logits.shape[:2], *levels.shape)
-        logits = logits + STAYING_LOGIT * self.staying * one_hot(level, levels.shape[1])
-        log_std = LOWEST_LOG_STD + (2 - LOWEST_LOG_STD) * spread.sigmoid()
-        return Prediction(change, log_std, logits.masked_fill(levels.isinf(), -1e9))
+    def _fit_line(self, rows: Tensor) -> None:
+        goes_on = ~self.data.columns.terminated[rows]
+        rows = evenly(rows[goes_on] if goes_on.any() else rows, self.rows_at_once)
+        level = self.states.level_of(self.states.at(rows))
+        next_level = self.states.level_of(self.states.after(rows))
+        inputs = self._line_inputs(self.logged_inputs(rows), next_level).double()
+        numbers = self._logged_numbers(rows).double()
+        self._number_mean = numbers.mean(dim=0).float()
+        self._line = least_squares(inputs, numbers - self._number_mean).float()
+        left = numbers - self._number_mean - inputs @ self._line.double()
+        self.number_std = (left.square().mean(dim=0).sqrt() + 1e-4 * numbers.std(dim=0, correction=0) + 1e-30).float()
 
-    def outcome(self, inputs: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
-        """By each row's member: the chance of ending [B], and the rewards [B, 2] for going on and for ending."""
-        outputs = self.ending(inputs)[members, torch.arange(len(members), device=members.device)]
-        rewards = (self.reward_mean + self.reward_std * outputs[:, 1:]).clamp(self.reward_low, self.reward_high)
-        return self._end_logit(outputs).sigmoid() * self.can_end, rewards
+        # How often each level follows each other one. The networks then learn only what else that depends on.
+        columns, most = self.states.levels.shape
+        pairs = (torch.arange(columns) * most + level) * most + next_level
+        counts = pairs.flatten().bincount(minlength=columns * most * most).view(columns, most, most)
+        self._usual_logits = (counts + 0.01 / most).log().masked_fill(self.states.levels[:, None].isinf(), -1e9)
 
-    def _end_logit(self, outputs: Tensor) -> Tensor:
-        return 4 * outputs[..., 0] + self._usual_end_logit  # An ending is often a sharp rule, which needs large logits.
+    def _line_inputs(self, inputs: Tensor, next_level: Tensor) -> Tensor:
+        """The next levels are among them, so that a number can jump when a mode switches."""
+        levels = one_hot(next_level, self.states.levels.shape[1]).flatten(-2)
+        return torch.cat([inputs, levels, torch.ones_like(inputs[..., :1])], dim=-1)
+
+    def line(self, inputs: Tensor, next_level: Tensor) -> Tensor:
+        return self._number_mean + self._line_inputs(inputs, next_level) @ self._line
+
+    def logged_inputs(self, rows: Tensor) -> Tensor:
+        history = logged_history(self.states, rows, self.past.longest)
+        return self.inputs(self.states.logged_features(rows), history)
+
+    def inputs(self, features: Tensor, history: Tensor) -> Tensor:
+        return torch.cat([features, self.past.inputs(history)], dim=-1) if len(self.past.lags) else features
+
+    def _logged_numbers(self, rows: Tensor) -> Tensor:
+        change = (self.states.after(rows) - self.states.at(rows))[:, self.states.continuous]
+        return torch.cat([change, self.data.columns.reward[rows, None].float()], dim=1)
+
+    def ending_inputs(self, inputs: Tensor, after: Tensor, is_final: Tensor) -> Tensor:
+        """An ending is far easier to tell from the next state than to foresee. `is_final` marks the horizon."""
+        following = [self.states.normalised(after)] if self.sees_last_state else []
+        return torch.cat([inputs, *following, is_final[..., None].float()], dim=-1)
+
+    def predict(self, inputs: Tensor, level: Tensor, networks: Networks | None = None) -> Prediction:
+        """Its logits are [K, B, leveled, most levels]."""
+        predicted = (networks or self.networks).step(inputs)
+        usual = self._usual_logits[torch.arange(level.shape[-1]), level]
+        logits = predicted.logits.reshape(*predicted.logits.shape[:2], *self.states.levels.shape)
+        return predicted._replace(logits=logits + usual)
+
+    def ending(self, inputs: Tensor, networks: Networks | None = None) -> tuple[Tensor, Tensor]:
+        """The logit of ending, and the standardised reward for it. Each is [K, B]."""
+        logit, reward = (networks or self.networks).ending(inputs).unbind(dim=-1)
+        return END_LOGIT_GAIN * logit + self._usual_end_logit, reward
+
+    def last_reward(self, standardised: Tensor) -> Tensor:
+        return (self._last_reward_mean + self._last_reward_std * standardised).clamp(*self._last_reward_range)
 
     def examples(self, rows: Tensor) -> Examples:
-        batch = self.data.batch(rows)
-        before = self.states.at(rows)[:, -1]
+        inputs = self.logged_inputs(rows)
         after = self.states.after(rows)
-        inputs = self.inputs(batch["observation"], batch["action"])
+        next_level = self.states.level_of(after)
+        terminated = self.data.columns.terminated[rows]
+        numbers = self._logged_numbers(rows)
         return Examples(
-            inputs,
-            self.states.level_of(before),
-            self.states.change(before, after),
-            self.states.level_of(after),
-            self.outcome_inputs(inputs, before, after),
-            batch["next.reward"][:, 0],
-            batch["next.terminated"][:, 0],
+            inputs=inputs,
+            level=self.states.level_of(self.states.at(rows)),
+            next_level=next_level,
+            numbers=(numbers - self.line(inputs, next_level)) / self.number_std * self.known(terminated),
+            moved=~terminated | self.sees_last_state,
+            ending_inputs=self.ending_inputs(inputs, after, torch.isin(rows, self._final_rows)),
+            terminated=terminated,
+            last_reward=(numbers[:, -1] - self._last_reward_mean) / self._last_reward_std.clamp(min=1e-30) * terminated,
         )
 
-    def losses(self, examples: Examples) -> tuple[Tensor, Tensor]:
-        """For each member and row: what to minimise, and a plain error by which to compare fits. Each [K, B]."""
-        predicted = self.predict(examples.inputs, examples.level)
-        outcome = self.ending(examples.outcome_inputs)
-        squares = (predicted.change - examples.change).square()
-        std = predicted.log_std.exp()
-        # Weighted by the spread, the likelihood does not give up on steps that are hard (Seitzer et al. 2022).
-        likelihood = (std.detach() * (squares / (2 * std.square()) + predicted.log_std)).sum(dim=-1)
-        group = examples.terminated.long()
-        reward = (examples.reward - self.reward_mean[group]) / self.reward_std[group].clamp(min=1e-30)
-        reward_loss = (torch.where(examples.terminated, outcome[..., 2], outcome[..., 1]) - reward).square()
-        level_loss = -chosen(predicted.level_logits.log_softmax(dim=-1), examples.next_level).sum(dim=-1)
-        end_loss = softplus(torch.where(examples.terminated, -1, 1) * self._end_logit(outcome))
-        others = reward_loss + level_loss + end_loss
-        return likelihood + others, squares.sum(dim=-1) + others
+    def known(self, terminated: Tensor) -> Tensor:
+        """Which of each step's numbers the networks learn from. [B, C + 1]."""
+        moved = (~terminated | self.sees_last_state)[:, None].expand(-1, len(self.states.continuous))
+        return torch.cat([moved, ~terminated[:, None]], dim=1)
+
+    def _losses(self, examples: Examples, networks: Networks) -> tuple[Prediction, Tensor]:
+        """The prediction, and the losses [K, B] of the levels and of the ending."""
+        predicted = self.predict(examples.inputs, examples.level, networks)
+        losses = -chosen(predicted.logits.log_softmax(dim=-1), examples.next_level).sum(dim=-1) * examples.moved
+        if self.can_end:
+            logit, reward = self.ending(examples.ending_inputs, networks)
+            losses = losses + softplus(torch.where(examples.terminated, -logit, logit))
+            losses = losses + examples.terminated * (reward - examples.last_reward).square() / 2
+        return predicted, losses
+
+    def fit(self, steps: int, generator: torch.Generator) -> None:
+        rows, held_out = self.data.split
+        validation = self.examples(evenly(held_out, self.rows_at_once // 10))
+        batches = self._batches(rows, generator)
+
+        def loss() -> Tensor:
+            examples, weights = next(batches)
+            predicted, others = self._losses(examples, self.networks)
+            likelihood = (predicted.gaussian_loss(examples.numbers) * self.known(examples.terminated)).sum(dim=-1)
+            return (weights * (likelihood + others)).mean()
+
+        def error(networks: Networks) -> float:
+            """The likelihood at the best constant spread. A few overconfident rows would swamp the true one."""
+            predicted, others = self._losses(validation, networks)
+            squares = ((predicted.mean - validation.numbers) * self.known(validation.terminated)).square()
+            return float((squares.mean(dim=(0, 1)) + 1e-4).log().sum() / 2 + others.mean())
+
+        fit("fitting the model", self.networks, steps, loss, error)
+
+    def _batches(self, rows: Tensor, generator: torch.Generator) -> Iterator[tuple[Examples, Tensor]]:
+        """With a weight for each member and row: the Bayesian bootstrap, so members differ as other logs' would."""
+        block_weights = torch.empty(MEMBERS, self.data.blocks).exponential_(generator=generator)
+        while True:
+            drawn = rows[torch.randint(len(rows), (BATCHES_AT_ONCE * BATCH,), generator=generator)]
+            columns = (column.split(BATCH) for column in self.examples(drawn))
+            weights = block_weights[:, self.data.block[drawn]].split(BATCH, dim=1)
+            yield from zip(map(Examples._make, zip(*columns, strict=True)), weights, strict=True)
 
 
-def fit_dynamics(data: EvaluationDataset, seed: int) -> Dynamics:
-    """The model as it was when it did best on the validation rows."""
-    generator = torch.Generator().manual_seed(seed)
+def least_squares(inputs: Tensor, targets: Tensor) -> Tensor:
+    gram = inputs.T @ inputs + RIDGE * len(inputs) * torch.eye(inputs.shape[1])
+    return torch.linalg.solve(gram, inputs.T @ targets)
+
+
+def usual_steps(data: EvaluationDataset) -> int:
+    """The updates of a fit. A small log is learned, and then memorised, sooner."""
+    return min(max(math.ceil(5 * math.sqrt(len(data.rows))), FEWEST_STEPS), MOST_STEPS)
+
+
+def fit_dynamics(states: States, past: Past, steps: int, seed: int) -> Dynamics:
     torch.default_generator.manual_seed(seed)
-    model = Dynamics(data).to(data.device)
-    rows, held_out = data.split
-    validation = model.examples(held_out[evenly(len(held_out), MOST_VALIDATION_ROWS)])
-    steps = steps_for(len(rows), FEWEST_STEPS, MOST_STEPS)
-    block_weights = data.block_weights(MEMBERS, generator)
-    optimiser = CosineAdam(model, rate=4e-3, steps=steps)
-    least_error = math.inf
-    best = copy.deepcopy(model.state_dict())
-    with progress("fitting the model", steps, "updates") as report:
-        for step in range(steps):
-            start = step % BATCHES_AT_ONCE * BATCH_SIZE
-            if start == 0:
-                drawn = rows[torch.randint(len(rows), (BATCHES_AT_ONCE * BATCH_SIZE,), generator=generator)]
-                examples = model.examples(drawn)
-                weights = block_weights[:, data.block[drawn]]
-            part = slice(start, start + BATCH_SIZE)
-            losses, _ = model.losses(Examples(*(column[part] for column in examples)))
-            optimiser.descend((weights[:, part] * losses).mean(), step)
-            if (steps - 1 - step) % (steps // VALIDATIONS) == 0:
-                with torch.no_grad():
-                    error = float(model.losses(validation)[1].mean())
-                if error < 1.02 * least_error:  # Later weights are the less noisy, so they win a near tie.
-                    least_error = min(error, least_error)
-                    best = copy.deepcopy(model.state_dict())
-            report(step + 1)
-    model.load_state_dict(best)
-    return model.requires_grad_(False)
+    model = Dynamics(states, past)
+    model.fit(steps, torch.Generator().manual_seed(seed))
+    return model

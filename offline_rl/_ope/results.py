@@ -1,7 +1,8 @@
-"""The results of off-policy evaluation, their ranking, and the file in which a run keeps them. It needs no torch."""
+"""The results of off-policy evaluation, their order, and the file in which a run keeps them. It needs no torch."""
 
 import dataclasses
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -16,127 +17,128 @@ from offline_rl._runs.run import Run
 FORMAT_VERSION = 3
 FILE_NAME = "estimates.json"
 BETTER = "better"
-WORSE = "worse"
 CANNOT_TELL = "cannot tell"
+WORSE = "worse"
 
 
 @dataclasses.dataclass(frozen=True)
 class Interval:
-    """A figure with its 95% interval."""
+    """A figure with its 95% interval. An end is None where the log sets no bound."""
 
     value: float
-    low: float
-    high: float
+    low: float | None = None
+    high: float | None = None
+
+    @classmethod
+    def between(cls, value: float, low: float, high: float) -> "Interval":
+        return cls(value, low if math.isfinite(low) else None, high if math.isfinite(high) else None)
 
     @classmethod
     def around(cls, value: float, margin: float) -> "Interval":
-        return cls(value, value - margin, value + margin)
+        return cls.between(value, value - margin, value + margin)
 
     @property
-    def margin(self) -> float:
-        return (self.high - self.low) / 2
-
-    def overlaps(self, other: "Interval") -> bool:
-        return self.low <= other.high and other.low <= self.high
-
-
-@dataclasses.dataclass(frozen=True)
-class ModelEstimate:
-    """A policy's returns in a learned model, over the log's horizon. Only `discounted` is discounted."""
-
-    expected: Interval
-    pessimistic: float
-    """The mean return if each rollout went as badly as the log allows, from the step at which it leaves the log."""
-    bad_tail: float
-    """The mean of the worst tenth of the rollouts."""
-    discounted: float
-    gain: Interval
-    """`expected` less the logging policy's real return."""
-    pessimistic_gain: Interval
-    leaving_share: float
-    """The share of rollouts that leave the states that the log covers."""
-    steps_until_leaving: int | None
-    """The median, among the rollouts that leave."""
+    def ends(self) -> tuple[float, float]:
+        """Infinite where there is no bound."""
+        return -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
 
 
 @dataclasses.dataclass(frozen=True)
 class ImportanceEstimate:
-    """A policy's undiscounted return, from the logged episodes that agree with it."""
+    """A policy's return, from the logged episodes that agree with it. Under 30 effective episodes there is none."""
 
-    importance_sampling: Interval
-    doubly_robust: Interval
+    importance_sampling: Interval | None
+    doubly_robust: Interval | None
     effective_sample_size: float
+    """The least at any step."""
     propensities: Literal["logged", "fitted"]
 
 
 @dataclasses.dataclass(frozen=True)
 class BehaviourEstimate:
-    """What the estimators say of the policy that made the log. Its real return is known, so it checks them."""
+    """What the policy that made the log really earned in an episode."""
 
     real: Interval
-    discounted: float
-    episodes: int
-    horizon: int
-    action_variety: float
-    """How much its actions vary for one observation, as a share of how much random ones do."""
-    simulated: ModelEstimate | None
-    model_passes: bool
-    prediction_error: float | None
-    why_no_model: str | None
-    fitted_q: Interval
-    fitted_q_passes: bool
+    episodes: int | None = None
+    horizon: int | None = None
+    """The most steps that a policy is followed for."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolicyEstimate:
-    """All that the log says of one policy, in the reward's own units."""
+    """All that a log says of one policy. Returns are undiscounted, for an episode, and in the reward's own units."""
 
-    step: int
-    verdict: str | None = None
+    verdict: str
     """`better` or `worse` than the logging policy, or `cannot tell`."""
-    reason: str | None = None
-    expected_return: Interval | None = None
-    """The model's undiscounted return. Without a model it is the doubly robust one, if enough episodes support it."""
-    warnings: tuple[str, ...]
-    """Reasons to distrust every figure."""
-    discount: float
-    fitting_steps: int
-    fitted_q: Interval | None
-    """The discounted return by fitted Q evaluation, which cannot follow a policy with memory."""
-    fitted_q_warnings: tuple[str, ...] = ()
-    action_distance: float
-    """From the logged actions: the root mean square in half-ranges, or the share of discrete actions that differ."""
-    unsupported_share: float
-    """The share of logged states where it takes an action that the logging policy hardly would."""
-    simulated: ModelEstimate | None = None
+    reason: str
+    gain: Interval | None
+    """Its return less the logging policy's. None if no estimator applies."""
+    expected_return: Interval | None
+    pessimistic_return: float | None = None
+    """The model's return if each rollout went as badly as the log allows, once it has left the log."""
+    warnings: tuple[str, ...] = ()
+    """Why the interval is wide, or has no end."""
+    leaving_share: float | None = None
+    """The share of its rollouts that leave the states and actions that the log covers."""
+    unsupported_share: float | None = None
+    """The share of its steps with an action that the logging policy would hardly take."""
     reweighted: ImportanceEstimate | None = None
-    logger: BehaviourEstimate | None = dataclasses.field(default=None, repr=False)
+    step: int | None = None
+    """The update at which a run kept it."""
+    dataset: str = dataclasses.field(repr=False)
+    logger: BehaviourEstimate = dataclasses.field(repr=False)
     notes: tuple[str, ...] = dataclasses.field(repr=False)
-
-    @property
-    def horizon(self) -> int | None:
-        return self.logger.horizon if self.logger else None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RankedPolicy(PolicyEstimate):
-    """A policy's estimate, with its run and its rank. Policies whose intervals overlap share a rank."""
+    """A policy's estimate, with its place in the ranking. `run` is None for a file or a function."""
 
+    name: str
     rank: int
-    run: Path
+    run: Path | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Ranking:
-    """The policies of one dataset, best first, beside the policy that made the log."""
+    """The policies that one dataset judged, by verdict and then by gain, beside the policy that made the log."""
 
     dataset: str
-    discount: float
     verdict: str
     """The conclusion, in a sentence or two."""
     policies: tuple[RankedPolicy, ...]
     logger: BehaviourEstimate
     notes: tuple[str, ...]
+
+
+def ranking_key(estimate: PolicyEstimate) -> tuple[int, float]:
+    return (BETTER, CANNOT_TELL, WORSE).index(estimate.verdict), -estimate.gain.value if estimate.gain else math.inf
+
+
+def gain_text(gain: Interval | None) -> str:
+    def signed(value: float) -> str:
+        return ("+" if value > 0 else "") + amount(value)
+
+    if not gain:
+        return ""
+    if gain.low is None and gain.high is None:
+        return f"{signed(gain.value)} [no bounds]"
+    low, high = ("no bound" if end is None else signed(end) for end in (gain.low, gain.high))
+    return f"{signed(gain.value)} [{low}, {high}]"
+
+
+def conclusion(ranked: Sequence[tuple[str, PolicyEstimate]]) -> str:
+    """From each policy's name and estimate, best first."""
+    name, best = ranked[0]
+    if best.verdict != BETTER:
+        return "No policy is shown to be better than the logging policy."
+    text = f"{name} is better than the logging policy, by {gain_text(best.gain)} an episode."
+    others = sum(estimate.verdict == BETTER for _, estimate in ranked[1:])
+    return f"{text} So {'is' if others == 1 else 'are'} {others} more of the {len(ranked)}." if others else text
+
+
+class DamagedEstimates(OfflineRLError):
+    pass
 
 
 def read_estimates(run: Run) -> list[PolicyEstimate]:
@@ -145,64 +147,46 @@ def read_estimates(run: Run) -> list[PolicyEstimate]:
         content = json.loads(path.read_bytes())
         version = content["format_version"]
         check_format_version(path, version, FORMAT_VERSION)
-        records = content["estimates"] if version == FORMAT_VERSION else map(_upgraded, content["estimates"])
-        return TypeAdapter(list[PolicyEstimate]).validate_python(list(records))
+        records = content["estimates"]
+        if version != FORMAT_VERSION:
+            records = [_upgraded(record) | {"dataset": run.record.dataset.dataset_id} for record in records]
+        return TypeAdapter(list[PolicyEstimate]).validate_python(records)
     except FileNotFoundError:
         return []
     except (ValueError, KeyError, TypeError, AttributeError):
         raise DamagedEstimates(f"{path} is damaged. Make it again with `offline-rl eval --offline`.") from None
 
 
-class DamagedEstimates(OfflineRLError):
-    pass
-
-
 def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
-    """Formats 1 and 2 kept fitted Q's figures at the top level, and its warnings among the others."""
-    fitted_q = {"value": old["estimate"], "low": old["low"], "high": old["high"]}
-    warnings = [text for text in old["warnings"] if text not in old.get("fitted_q_warnings", ())]
-    notes = old["notes"]
-    if not old.get("logger"):
-        notes = [f"The logged policy's real discounted return is {amount(old['logged_return'])}.", *notes]
-    return old | {"fitted_q": fitted_q, "warnings": warnings, "notes": notes}
+    """Formats 1 and 2 keep their figures and verdicts, but not their intervals."""
+    notes = ["Release 0.1.0 made these estimates, with intervals that were too narrow. Run `eval --offline` again."]
+    if old.get("expected_return"):
+        value = old["expected_return"]["value"]
+        logged = old["logger"]["real"]["value"]
+    else:
+        value = old["estimate"]
+        logged = old["logged_return"]
+        notes.append(f"The returns are discounted by {old['discount']}.")
+    return {
+        "verdict": old.get("verdict") or CANNOT_TELL,
+        "reason": old.get("reason") or "; ".join(old["warnings"]) or "it was given no verdict",
+        "gain": {"value": value - logged},
+        "expected_return": {"value": value},
+        "warnings": old["warnings"],
+        "step": old["step"],
+        "logger": {"real": {"value": logged}},
+        "notes": notes,
+    }
 
 
 def save_estimate(run: Run, new: PolicyEstimate) -> None:
+    """It replaces the estimate of that policy from that dataset."""
     try:
-        kept = [old for old in read_estimates(run) if (old.step, old.discount) != (new.step, new.discount)]
+        kept = [old for old in read_estimates(run) if (old.step, old.dataset) != (new.step, new.dataset)]
     except DamagedEstimates:
         kept = []
-    records = [dataclasses.asdict(estimate) for estimate in sorted([*kept, new], key=lambda estimate: estimate.step)]
+    records = [dataclasses.asdict(one) for one in sorted([*kept, new], key=lambda estimate: estimate.step or 0)]
     try:
         write_json(run.path / FILE_NAME, {"format_version": FORMAT_VERSION, "estimates": records})
     except OSError as error:
         warn(f"Cannot keep the estimates in {run.path} ({error.strerror}), so a report will not show them.")
-
-
-def ranked_by(estimates: Sequence[PolicyEstimate]) -> list[Interval]:
-    """The return over the real horizon if every policy has one, and otherwise the discounted one."""
-    returns = [estimate.expected_return for estimate in estimates if estimate.expected_return]
-    if len(returns) == len(estimates):
-        return returns
-    return [estimate.fitted_q for estimate in estimates if estimate.fitted_q]
-
-
-def rank_of(interval: Interval, among: Sequence[Interval]) -> int:
-    """Only an interval that lies wholly above another counts as better, so ranks are often shared."""
-    return 1 + sum(other.low > interval.high for other in among)
-
-
-def conclusion(estimates: Sequence[PolicyEstimate]) -> str:
-    sentences = []
-    if any(estimate.verdict for estimate in estimates):
-        better = sum(estimate.verdict == BETTER for estimate in estimates)
-        verb = "is" if better == 1 else "are"
-        subject = f"{better} of {len(estimates)} policies {verb}" if better else "No policy is"
-        sentences.append(f"{subject} shown to be better than the logging policy.")
-    intervals = ranked_by(estimates)
-    tied = sum(rank_of(interval, intervals) == 1 for interval in intervals)
-    if tied > 1:
-        sentences.append(f"Rank 1 is shared by {tied} policies: their intervals overlap, so they cannot be told apart.")
-    elif len(estimates) > 1:
-        sentences.append("The first is ahead of the others by more than their intervals.")
-    return " ".join(sentences)

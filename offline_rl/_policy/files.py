@@ -27,6 +27,9 @@ from offline_rl.nets import (
 )
 
 FORMAT_VERSION = 3
+EXPORT_FORMAT = "offline-rl policy"
+"""Marks an export's card, and is the key under which the ONNX file holds a copy of it."""
+EXPORT_FORMAT_VERSION = 2
 CUSTOM = "custom"
 PROBE = "probe_actions"
 PROBE_ROWS = 32

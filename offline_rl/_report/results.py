@@ -173,7 +173,7 @@ class Results:
         """What a reader must know before trusting the scores."""
         for folder, reason in self.damaged.items():
             yield f"The run {self.name_of(folder)} cannot be read, and is left out. {reason}"
-        yield from self._damaged_extras
+        yield from dict.fromkeys(self._damaged_extras)
         gaps = [cell for cell in self.cells if self.missing_seeds(cell)]
         if gaps:
             examples = "; ".join(

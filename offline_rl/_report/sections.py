@@ -30,6 +30,7 @@ _PREDICTED_AND_REAL: Legend = {"Predicted": {"color": COLOURS[0]}, "Real": _DASH
 def document(tables: Tables, title: str) -> list[Block]:
     results = tables.results
     body = [
+        *estimates.section(results),
         Heading(f"{score_kind(results).capitalize()} scores"),
         tables.paper,
         *_aggregates(tables),
@@ -40,7 +41,6 @@ def document(tables: Tables, title: str) -> list[Block]:
         Heading("Scores in full"),
         tables.long,
         *(Text(protocol(task)) for task in results.tasks),
-        *estimates.section(results),
         *_methods_across_datasets(results),
         *_values(results),
         *_predictions(results),

@@ -47,6 +47,10 @@ class Tables:
         self.long = self._long_table([cell.scores(SUCCESS_RATE) for cell in cells])
         self.not_comparable = _not_comparable_table(published.others)
 
+    @property
+    def has_scores(self) -> bool:
+        return bool(self._scored)
+
     def alone(self, long: bool) -> list[Table]:
         """For the formats that hold nothing but tables."""
         first = [self.long] if long else [self.paper, self.success]

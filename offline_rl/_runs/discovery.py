@@ -28,6 +28,13 @@ def find_runs(paths: Iterable[Path]) -> list[Run]:
     return list(runs.values())
 
 
+def is_policy_file(path: Path) -> bool:
+    """Whether it names an ONNX file or `FILE.py:function`, and no run."""
+    if path.suffix == ".py" and path.is_file():
+        raise OfflineRLError(f"{path} is a file of code. Name the policy in it, as {path}:function.")
+    return not path.is_dir() and (path.suffix.lower() == ".onnx" or ".py:" in path.name)
+
+
 def find_run_folders(paths: Iterable[Path]) -> list[Path]:
     """Each folder once, unopened. That includes those that cannot be read, and runs that have lost their record."""
     folders: dict[Path, Path] = {}

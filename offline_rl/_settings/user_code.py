@@ -82,6 +82,18 @@ def of_reference(reference: str) -> LoadedCode:
     return LoadedCode(algorithm, code.model_copy(update={"values": usage.values()}), usage)
 
 
+def load_function(reference: str) -> Any:
+    """What `FILE.py:name` names."""
+    location, _, name = reference.rpartition(":")
+    _, sources, root = _locate(location, name)
+    with _import_errors(location):
+        module = _Importer(sources, root).run()
+    names = [key for key, value in vars(module).items() if callable(value)]
+    if name not in names:
+        raise OfflineRLError(f"{location} has no function {name}.{did_you_mean(name, names) or ' Check the name.'}")
+    return getattr(module, name)
+
+
 def of_class(algorithm: type) -> LoadedCode:
     """Its files stand for it only if they still hold the code that this process runs."""
     module = sys.modules.get(algorithm.__module__)

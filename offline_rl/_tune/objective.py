@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,17 @@ import numpy as np
 from offline_rl._core.console import note
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._envs.make import why_no_environment
+from offline_rl._ope.agents import ModuleAgent
 from offline_rl._ope.dataset import EvaluationDataset
-from offline_rl._ope.dynamics import why_no_model
 from offline_rl._ope.estimator import Estimator
-from offline_rl._ope.model_based import ModelEstimator
-from offline_rl._ope.results import save_estimate
+from offline_rl._ope.results import PolicyEstimate, save_estimate
+from offline_rl._ope.states import why_no_model
 from offline_rl._replay.dataset import held_out_mask
 from offline_rl._runs.run import Run
 from offline_rl._settings.schema import Settings
 from offline_rl._store.store import Store
 from offline_rl._train.building import saved_policy
-from offline_rl._train.device import choose_device, choose_threads, configure_torch
+from offline_rl._train.device import CPU, choose_threads, configure_torch
 from offline_rl._train.requirements import held_out_episodes
 
 CONFIRMATION_EPISODES = 20
@@ -66,8 +67,6 @@ class ModelObjective:
         first = starts[0]
         self._store = store
         self._seed = seed
-        self._frames = max(settings.frame_stack for settings in starts)
-        self._discount = min(first.discount, 0.999)
         if store.manifest.episodes < FEWEST_EPISODES:
             raise OfflineRLError(
                 f"Tuning from data alone keeps some episodes for the verdict, and {first.source} has fewer than "
@@ -81,32 +80,34 @@ class ModelObjective:
         if not count:
             raise OfflineRLError("Tuning from data alone needs episodes for the verdict. Raise validation_fraction.")
         self._for_verdict = held_out_mask(store, count, by_hash=legacy_split)
-        reason = why_no_model(self._episodes(~self._for_verdict))
+        reason = why_no_model(EvaluationDataset(store))
         if reason:
             raise OfflineRLError(f"Cannot tune from {first.source} alone: {reason}. Import it with --env.")
 
-    def _episodes(self, mask: np.ndarray) -> EvaluationDataset:
-        return EvaluationDataset(self._store, self._discount, self._frames, choose_device("auto"), episodes=mask)
+    def _estimator(self, mask: np.ndarray) -> Estimator:
+        return Estimator(EvaluationDataset(self._store, episodes=mask), self._seed)
 
     @functools.cached_property
-    def _model(self) -> ModelEstimator:
-        return ModelEstimator(self._episodes(~self._for_verdict), self._seed)
+    def _chooser(self) -> Estimator:
+        return self._estimator(~self._for_verdict)
+
+    def _estimate(self, estimator: Estimator, run: Run) -> PolicyEstimate:
+        policy, step = saved_policy(run, run.saved_policy("last"))
+        return estimator.estimate(ModuleAgent(str(run.path), policy, run.record.dataset, self._store.manifest), step)
 
     def scores(self, runs: list[Run]) -> list[float]:
-        device = choose_device("auto")
-        with configure_torch(device, choose_threads(None)):
-            policies = [saved_policy(run, run.saved_policy("last"))[0].to(device) for run in runs]
-            return [estimate.pessimistic for estimate in self._model.of_policies(policies)]
+        with configure_torch(CPU, choose_threads(None)):
+            scores = [self._estimate(self._chooser, run).pessimistic_return for run in runs]
+        return [math.nan if score is None else score for score in scores]
 
     def confirm(self, runs: list[Run]) -> list[TuneRun]:
-        policies = [saved_policy(run, run.saved_policy("last")) for run in runs]
-        with configure_torch(choose_device("auto"), choose_threads(None)):
-            estimates = Estimator(self._episodes(self._for_verdict), self._seed).estimates(policies)
+        with configure_torch(CPU, choose_threads(None)):
+            judge = self._estimator(self._for_verdict)
+            estimates = [self._estimate(judge, run) for run in runs]
         confirmed = []
         for run, estimate in zip(runs, estimates, strict=True):
-            assert estimate.simulated and estimate.logger
             save_estimate(run, estimate)
-            score = estimate.simulated.pessimistic
+            score = estimate.pessimistic_return
             confirmed.append(TuneRun(run.path, score, estimate.verdict, estimate.reason, estimate.logger.real.value))
         return confirmed
 

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
@@ -15,18 +15,20 @@ from offline_rl._export.export import ExportedPolicy, convert, export_paths, wri
 from offline_rl._inference.evaluation import Score, evaluator_for, score_policy
 from offline_rl._inference.policy import Policy, TrainedAlgorithm
 from offline_rl._inference.video import film
-from offline_rl._ope.estimator import estimate_policies, rank_runs
+from offline_rl._ope import ranking
+from offline_rl._ope.agents import ModuleAgent
 from offline_rl._ope.results import (
     BehaviourEstimate,
     ImportanceEstimate,
     Interval,
-    ModelEstimate,
     RankedPolicy,
     Ranking,
 )
 from offline_rl._policy.policy import PolicyModule
-from offline_rl._runs.discovery import find_runs
+from offline_rl._runs.discovery import find_runs, is_policy_file
 from offline_rl._runs.run import Run, is_run
+from offline_rl._settings.user_code import load_function
+from offline_rl._sources.fetch import reopen
 from offline_rl._train.building import saved_algorithm, saved_policy
 
 __all__ = [
@@ -34,7 +36,6 @@ __all__ = [
     "ExportedPolicy",
     "ImportanceEstimate",
     "Interval",
-    "ModelEstimate",
     "Policy",
     "RankedPolicy",
     "Ranking",
@@ -48,6 +49,7 @@ __all__ = [
 ]
 
 Folder = str | PathLike[str]
+Judged = Folder | Callable[..., Any]
 _LIMITS = {"episodes": (1, 100_000), "seed": (0, 2**32 - 1), "steps": (1, 10**12), "horizon": (1, 100_000)}
 
 
@@ -109,24 +111,61 @@ def evaluate(
 
 
 def estimate(
-    runs: Folder | Iterable[Folder],
+    runs: Judged | Iterable[Judged] | Mapping[str, Judged],
     policy: str | int = "all",
     *,
-    discount: float | None = None,
+    dataset: str | None = None,
     steps: int | None = None,
     horizon: int | None = None,
     seed: int = 0,
+    noise: Literal["normal", "zero"] | None = None,
     algorithm: type | None = None,
 ) -> Ranking | list[Ranking]:
-    """Say from the log alone whether each saved policy beats the logging policy, as `eval --offline` does.
+    """Say from a log alone whether each policy beats the logging policy, as `eval --offline` does.
 
-    The result is one `Ranking`, or a list of them if the runs have several datasets. The estimates are also kept in
-    each run, for reports. `discount` and `steps` are those of fitted Q evaluation, and `horizon` judges stretches of
-    that many steps in place of whole episodes. `algorithm` is as in `load_policy`.
+    Beside runs, it takes ONNX files, functions and `"FILE.py:function"`; a dict gives those names. `dataset` judges
+    them all, in place of each run's own. The result is one `Ranking`, or a list of them if the runs have several
+    datasets. A run keeps its estimates, for reports. `steps` are the updates that fit the model, and `horizon` judges
+    stretches of that many steps in place of whole episodes. `noise` is what an ONNX input of that name gets; by
+    default, normal draws. `algorithm` is as in `load_policy`.
     """
     steps, horizon, first_seed = _whole_numbers(steps=steps, horizon=horizon, seed=seed)
-    rankings = rank_runs(_find_runs(runs), str(policy), algorithm, discount, steps, first_seed or 0, horizon)
+    if noise not in (None, "normal", "zero"):
+        raise OfflineRLError(f"noise={noise!r} is not valid. Choose 'normal' or 'zero'.")
+    folders, outsiders = _sorted_by_kind(runs)
+    if outsiders and not folders and policy != "all":
+        raise OfflineRLError("--policy chooses among a run's policies, and no run is named. Leave it out.")
+    opened = _find_runs(folders) if folders or not outsiders else []
+    plans = []
+    for store, its_runs in ranking.stores_for(opened, dataset, bool(outsiders)):
+        kept = ranking.kept_policies(its_runs, str(policy), algorithm, store)
+        plans.append((store, [*kept, *ranking.outside_policies(outsiders, noise, store)]))
+    rankings = [ranking.rank(store, candidates, steps, horizon, first_seed or 0) for store, candidates in plans]
     return rankings[0] if len(rankings) == 1 else rankings
+
+
+def _sorted_by_kind(given: Any) -> tuple[list[Any], list[tuple[str, ranking.Outsider]]]:
+    """The folders of runs, and the other policies with their names."""
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    else:
+        is_several = isinstance(given, Iterable) and not isinstance(given, str | PathLike)
+        pairs = [(None, one) for one in (given if is_several else [given])]
+    folders = []
+    outsiders: list[tuple[str, ranking.Outsider]] = []
+    for name, one in pairs:
+        if isinstance(one, Policy):
+            raise OfflineRLError("A loaded policy plays one episode at a time. Pass its run's folder instead.")
+        if callable(one):
+            outsiders.append((name or getattr(one, "__name__", type(one).__name__), one))
+        elif is_policy_file(_path(one)):
+            path = Path(one)
+            outsiders.append((name or str(path), path if path.suffix.lower() == ".onnx" else load_function(str(path))))
+        elif name:
+            raise OfflineRLError(f"A run is known by its folder, so {one} cannot be named {name}. Pass runs in a list.")
+        else:
+            folders.append(one)
+    return folders, outsiders
 
 
 def export_policy(
@@ -176,9 +215,11 @@ def _own_score(run: Run, source: Path, policy: PolicyModule, step: int) -> dict[
     if not (run.record.dataset.episodes and run.record.dataset.has_rewards):
         warn("The exported network has no score, since there is neither an environment nor a reward to judge it by.")
         return None
-    (estimated,) = estimate_policies(run, [(policy, step)], min(run.settings.discount, 0.999))
+    store = reopen(run.record.dataset)
+    agent = ModuleAgent(str(run.path), policy, run.record.dataset, store.manifest)
+    (estimated,) = ranking.rank(store, [ranking.Candidate(str(run.path), agent)], None, None, 0).policies
     figures = dataclasses.asdict(estimated)
-    return {key: figures[key] for key in ("expected_return", "fitted_q", "verdict", "reason", "warnings")}
+    return {key: figures[key] for key in ("gain", "expected_return", "verdict", "reason", "warnings")}
 
 
 def _path(run: Any) -> Path:

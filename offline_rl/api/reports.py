@@ -9,6 +9,8 @@ import pyarrow
 
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
+from offline_rl._ope.results import conclusion
+from offline_rl._report import estimates
 from offline_rl._report.references import read_published, set_scales
 from offline_rl._report.render.data import tidy_table
 from offline_rl._report.render.text import as_plain_text
@@ -78,12 +80,15 @@ def report(
     tables = Tables(runs, read_published(list(map(str, sources)), runs), scale, spread)
     default_title = folders[0].resolve().name if len(folders) == 1 else "offline-rl report"
     files = write_report(tables, outputs, default_title, inputs=sources + as_paths(references or ()))
+    verdicts = estimates.rankings(runs)
     warnings = tuple(runs.warnings())
     for warning in warnings:
         warn(warning)
     aggregates = tuple(map(tables.aggregates.of, tables.aggregates.scores))
-    text = "\n\n".join(map(as_plain_text, tables.alone(long)))
-    return Report(tuple(files), tuple(tables.scores), aggregates, warnings, text)
+    parts = [f"{conclusion(ranked)}\n\n{as_plain_text(estimates.table(ranked))}" for ranked in verdicts]
+    if tables.has_scores or not verdicts:
+        parts += map(as_plain_text, tables.alone(long))
+    return Report(tuple(files), tuple(tables.scores), aggregates, warnings, "\n\n".join(parts))
 
 
 def results(*paths: PathLike | Iterable[PathLike], curves: bool = False) -> pyarrow.Table:

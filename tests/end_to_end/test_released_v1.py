@@ -121,7 +121,8 @@ def test_names_arguments_and_flags_stay():
         assert [one for one in signatures[name] if one in arguments or one[1] != "KEYWORD_ONLY"] == arguments
         assert not [one for one in signatures[name] if one not in arguments and "_empty" in one[2]]
     for command, expected in SURFACE["flags"].items():
-        assert set(expected) <= set(flags[command])
+        removed = {"--discount"} if command == "eval" else set()
+        assert set(expected) - removed <= set(flags[command])
     assert set(SURFACE["profile_keys"]) <= set(Profile.model_fields)
 
 
@@ -138,10 +139,13 @@ def test_settings_and_presets_keep_their_values(cli):
         assert expected.items() <= cli("settings", name, *words, "--json").json().items(), pair
 
 
+# These went with fitted Q evaluation, as did `eval --discount`. CHANGELOG.md gives the upgrade step.
+FITTED_Q_KEYS = {".discount", ".logged_return"}
+FITTED_Q_KEYS |= {f".policies[].{key}" for key in ("estimate", "low", "high", "fitting_steps", "action_distance")}
+
+
 @pytest.mark.slow
 def test_json_keys_stay(cli, released, short_fits):
     released("v1-runs")
     for command, keys in SURFACE["json_keys"].items():
-        # Fitted Q's figures are now under `fitted_q`, and the logged return is `logger.discounted`.
-        moved = {".logged_return", ".policies[].estimate", ".policies[].low", ".policies[].high"}
-        assert set(keys) - moved <= surface.key_paths(cli(*shlex.split(command), "--json").json()), command
+        assert set(keys) - FITTED_Q_KEYS <= surface.key_paths(cli(*shlex.split(command), "--json").json()), command

@@ -25,5 +25,5 @@ def test_tutorial_improves_on_the_log_when_run_as_written():
     assert 70 < cold <= 100
     assert 0 <= hot < 30
     estimate = json.loads(Path("runs/iql/estimates.json").read_text())["estimates"][-1]
-    assert estimate["fitted_q"]["low"] > estimate["logger"]["discounted"]
-    assert estimate["warnings"] + estimate["fitted_q_warnings"] == []
+    assert estimate["verdict"] == "better"
+    assert estimate["warnings"] == []

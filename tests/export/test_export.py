@@ -189,11 +189,10 @@ def test_bare_network_is_given_the_score_that_its_file_earns(cli):
 
 
 @pytest.mark.slow
-def test_bare_network_is_judged_from_the_log_without_an_environment(cli, short_fits, monkeypatch):
-    monkeypatch.setattr("offline_rl._ope.estimator.usual_steps", lambda _: 4)
+def test_bare_network_is_judged_from_the_log_without_an_environment(cli, short_fits):
     write_minari([episode(5, number) for number in range(12)])
     offline_rl.train("efficientzero", ID, out=RUN, steps=1, hidden_width=8, batch_size=4, **sizes("efficientzero"))
-    assert "an estimated return of" in cli("export-policy", RUN, "--network-only").ok().out
+    assert "with a gain of" in cli("export-policy", RUN, "--network-only").ok().out
     score = json.loads((RUN / "exported/policy.json").read_text())["score"]
     assert 1 <= score["expected_return"]["value"] <= 5
     assert not (RUN / "estimates.json").exists()

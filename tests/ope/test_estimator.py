@@ -1,193 +1,163 @@
 """Whole estimates, on problems whose true values are known."""
 
-from pathlib import Path
-
 import gymnasium
 import numpy as np
 import pytest
 
 import offline_rl
-from offline_rl._ope.dynamics import FEWEST_STEPS
-from offline_rl._ope.results import read_estimates
-from offline_rl._runs.run import Run
 from tests.support.commands import SMALL
 from tests.support.datasets import ID, episode, write_minari
-from tests.support.tabular import exact_return, run_with_policy, write_tabular
-
-RUN = Path("run")
 
 
 @pytest.fixture(autouse=True)
 def shorter_fits(monkeypatch):
     """These problems are small enough for fewer updates than a real log gets."""
-    monkeypatch.setattr("offline_rl._ope.dynamics.FEWEST_STEPS", 400)
-    monkeypatch.setattr("offline_rl._ope.behaviour.FEWEST_STEPS", 200)
+    monkeypatch.setattr("offline_rl._ope.estimator.usual_steps", lambda _: 100)
+
+
+def holds(interval, truth):
+    low, high = interval.ends
+    return low <= truth <= high
+
+
+class Tabular:
+    """Three states and two actions. Both the reward and the chance of ending depend on each."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+        self.moves = self.rng.dirichlet(np.ones(3), (3, 2))
+        self.rewards = self.rng.random((3, 2)) + np.array([0, 1])
+        self.ending = self.rng.uniform(0.5, 0.8, (3, 2))
+        self.behaviour = np.array([0.3, 0.7])
+        self.truth = self.exact(np.array([0, 1]))
+        self.gain = self.truth - self.exact(self.behaviour)
+
+    def exact(self, probabilities):
+        going_on = np.einsum("a,sa,san->sn", probabilities, 1 - self.ending, self.moves)
+        return np.linalg.solve(np.eye(3) - going_on, self.rewards @ probabilities)[0]
+
+    def judged_on_a_fresh_log(self, number):
+        """The policy that always takes action 1."""
+        rng = self.rng
+        rows = []
+        for label in range(300):
+            state = 0
+            ended = False
+            while not ended:
+                action = int(rng.random() < self.behaviour[1])
+                ended = rng.random() < self.ending[state, action]
+                reward = self.rewards[state, action] + rng.normal(0, 0.2)
+                rows.append((label, "abc"[state], action, reward, ended, self.behaviour[action]))
+                state = np.searchsorted(self.moves[state, action].cumsum(), rng.random())
+        names = "episode", "obs", "action", "reward", "terminated", "propensity"
+        name = f"test/log{number}-v0"
+        offline_rl.import_log(name, dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True)))
+        return offline_rl.estimate(lambda _: 1, dataset=name).policies[0]
 
 
 @pytest.mark.slow
-def test_every_estimator_finds_the_exact_values_of_a_tabular_problem():
-    discount = 0.9
-    steps = 4
-    rng = np.random.default_rng(1)
-    moves = rng.dirichlet(np.full(5, 0.5), (5, 2))
-    rewards = 100 * rng.random((5, 2))
-    logs = write_tabular(moves, rewards, [0.5, 0.5], episodes=1000, steps=steps)
-    choices = {"good": rewards.argmax(1), "poor": rewards.argmin(1)}
-    for name, actions in choices.items():
-        run_with_policy(name, np.eye(2)[actions].tolist())
-
-    ranking = offline_rl.estimate(["poor", "good"], discount=discount, steps=750)
-
-    outcomes = [(policy.run.name, policy.rank, policy.verdict) for policy in ranking.policies]
-    assert outcomes == [("good", 1, "better"), ("poor", 2, "worse")]
-    assert "ahead of the others" in ranking.verdict
-    for policy, actions in zip(ranking.policies, choices.values(), strict=True):
-        exact = exact_return(moves, rewards, actions, steps)
-        discounted = exact_return(moves, rewards, actions, steps, discount)
-        assert policy.warnings + policy.fitted_q_warnings == ()
-        assert policy.fitted_q.value == pytest.approx(discounted, rel=0.04)
-        assert policy.simulated.discounted == pytest.approx(discounted, rel=0.04)
-        weighted = policy.reweighted
-        for interval in (policy.expected_return, weighted.importance_sampling, weighted.doubly_robust):
-            assert interval.value == pytest.approx(exact, rel=0.06)
-            assert interval.low < exact < interval.high
-        assert weighted.effective_sample_size == pytest.approx(1000 / 2**steps, rel=0.3)
-        assert policy.simulated.bad_tail < policy.simulated.pessimistic <= policy.expected_return.value
-        assert policy.action_distance == pytest.approx(0.5, abs=0.03)
-    logger = ranking.logger
-    assert logger.discounted == pytest.approx(np.mean([log.rewards @ discount ** np.arange(steps) for log in logs]))
-    assert logger.real.value == pytest.approx(np.mean([log.rewards.sum() for log in logs]))
-    # Both are over the log's four steps: looking further would give three times as much.
-    assert logger.fitted_q.value == pytest.approx(logger.discounted, rel=0.04)
-    assert logger.simulated.expected.value == pytest.approx(logger.real.value, rel=0.04)
-    assert logger.model_passes
-    assert logger.fitted_q_passes
+def test_weighted_estimates_hold_the_truth_in_nine_of_ten_fresh_logs(monkeypatch):
+    monkeypatch.setattr("offline_rl._ope.states.MOST_FEATURES", 0)  # This leaves no model.
+    task = Tabular()
+    hits = []
+    for policy in map(task.judged_on_a_fresh_log, range(100)):
+        returns = policy.reweighted.importance_sampling, policy.reweighted.doubly_robust, policy.expected_return
+        hits.append([holds(interval, task.truth) for interval in returns])
+        hits[-1] += [holds(policy.gain, task.gain), policy.verdict == "better"]
+    assert np.mean(hits, axis=0).min() >= 0.9
 
 
 @pytest.mark.slow
-def test_only_the_logged_actions_of_a_two_state_chain_can_be_judged(cli):
-    """Actions 0 and 1 both swap the states, and state 1 pays. Action 2 stays, and is almost never logged."""
-    swap = np.eye(2)[::-1]
-    write_tabular(np.stack([swap, swap, np.eye(2)], axis=1), np.array([[0.0] * 3, [1.0] * 3]), [0.5, 0.497, 0.003])
-    runs = [run_with_policy(f"runs/always{action}", [np.eye(3)[action].tolist()]) for action in range(3)]
-
-    result = cli("eval", "runs", "--discount", 0.8, "--steps", 500).ok()
-
-    estimates = [read_estimates(Run.open(Path(run)))[0] for run in runs]
-    for estimate in estimates[:2]:
-        assert estimate.fitted_q.value == pytest.approx(0.8 / (1 - 0.8**2), rel=0.02)
-        assert estimate.expected_return.value == pytest.approx(20, rel=0.02)
-    assert [estimate.verdict for estimate in estimates] == ["cannot tell"] * 3
-    assert "No policy is shown to be better" in result.out
-    assert "the logging policy  " in result.out
-    (warning,) = [line for line in result.err.splitlines() if "Do not trust" in line and "hardly tried" in line]
-    assert "always2" in warning
-    assert "100% of logged states" in warning
+def test_model_holds_the_truth_in_nine_of_ten_fresh_logs(monkeypatch):
+    monkeypatch.setattr("offline_rl._ope.importance_sampling.FEWEST_EFFECTIVE_EPISODES", 1000)  # The model decides.
+    monkeypatch.setattr("offline_rl._ope.estimator.usual_steps", lambda _: 200)
+    monkeypatch.setattr("offline_rl._ope.dynamics.BATCH", 128)
+    task = Tabular()
+    gains = [task.judged_on_a_fresh_log(number).gain for number in range(10)]
+    assert sum(gain.low is not None and holds(gain, task.gain) for gain in gains) >= 9
 
 
-def write_three_paid_steps():
-    """Each step pays 1000 times the action, and the third ends the episode. One policy stays within the log."""
-    actions = np.random.default_rng(0).uniform(0, 1, (200, 3, 1)).astype(np.float32)
-    times = np.arange(4.0)[:, None].repeat(2, 1)
-    write_minari([episode(3, observations=times, actions=taken, rewards=1000 * taken[:, 0]) for taken in actions])
-    run_with_policy("runs/inside", [[float(np.arctanh(0.8))]], seed=1)
-    run_with_policy("runs/outside", [[float(np.arctanh(-0.9))]], seed=0)
-    return actions
+def test_model_that_misses_an_effect_of_the_actions_sets_no_bounds(monkeypatch):
+    """Two updates cannot teach it what the last step pays."""
+    monkeypatch.setattr("offline_rl._ope.importance_sampling.FEWEST_EFFECTIVE_EPISODES", 1000)
+    monkeypatch.setattr("offline_rl._ope.estimator.usual_steps", lambda _: 2)
+    policy = Tabular().judged_on_a_fresh_log(0)
+    assert (policy.gain.low, policy.gain.high) == (None, None)
+    assert "misses an effect" in policy.reason
 
 
 @pytest.mark.slow
-def test_continuous_estimate_is_in_the_rewards_units_up_to_a_termination():
-    actions = write_three_paid_steps()
-
-    inside, outside = offline_rl.estimate("runs", discount=0.9, steps=750).policies
-
-    assert inside.fitted_q.value == pytest.approx(800 * (1 + 0.9 + 0.81), rel=0.02)
-    assert inside.expected_return.value == pytest.approx(2400, rel=0.02)
-    assert inside.action_distance == pytest.approx(np.sqrt(((actions - 0.8) ** 2).mean()), rel=1e-4)
-    assert inside.verdict == "better"
-    assert inside.warnings + inside.fitted_q_warnings == ()
-    assert inside.reweighted is None
-    assert outside.verdict == "cannot tell"
-    assert "hardly tried" in outside.reason
-
-
-def test_report_shows_the_verdicts(cli, browser):
-    write_three_paid_steps()
-    inside, _ = offline_rl.estimate("runs", discount=0.9, steps=20).policies
-    cli("report", "runs", "--pdf").ok()
-    browser.goto(Path("report.html").absolute().as_uri())
-    page = browser.inner_text("body")
-    for text in ("Estimated from the data", f"{inside.expected_return.value:,.0f} [", "hardly tried", "Better: "):
-        assert text in page
-    assert "The logging policy" in page
-    assert "Seeds are missing" not in page
-    assert "estimated return, beside the logging" in browser.content()
-
-
-@pytest.mark.slow
-def test_rare_change_of_regime_reaches_the_bad_tail(monkeypatch):
-    """The log's action follows a flag, which is raised in one episode of ten. A policy that ignores it then pays."""
-    monkeypatch.setattr("offline_rl._ope.dynamics.FEWEST_STEPS", FEWEST_STEPS)  # A rare flag takes the usual fit.
+def test_delayed_effect_is_found_in_the_past():
+    """An order comes two steps later, and the observation does not show what is on its way."""
     rng = np.random.default_rng(0)
-    logs = []
-    for number in range(200):
-        flag = (np.arange(11) >= 5) * float(number % 10 == 0)
-        actions = (flag[:-1] - 0.5 + rng.uniform(-0.5, 0.5, 10))[:, None].astype("f")
-        actions[rng.random(10) < 0.3] = rng.uniform(-1, 1)
-        observations = np.column_stack([flag, rng.normal(size=11)])
-        rewards = -((actions[:, 0] - flag[:-1] + 0.5) ** 2)
-        logs.append(episode(10, end="truncated", observations=observations, actions=actions, rewards=rewards))
-    write_minari(logs)
-    run_with_policy("blind", [[float(np.arctanh(-0.5))]])
+    orders = rng.uniform(0, 1, (150, 20))
+    arrivals = np.pad(orders, ((0, 0), (2, 0)))[:, :20]
+    log = {"episode": np.arange(150).repeat(20), "obs": rng.normal(size=3000), "order": orders.ravel()}
+    offline_rl.import_log(ID, log | {"reward": arrivals.ravel() + rng.normal(0, 0.1, 3000)}, action="order")
 
-    (policy,) = offline_rl.estimate("blind", steps=2).policies
+    ranking = offline_rl.estimate({"more": lambda _: 0.8, "less": lambda _: 0.3}, dataset=ID)
 
-    assert policy.expected_return.value == pytest.approx(-0.5, abs=0.35)
-    assert policy.simulated.bad_tail == pytest.approx(-5, abs=1.5)
+    more, less = ranking.policies
+    assert (more.name, more.verdict, less.verdict) == ("more", "better", "worse")
+    assert more.gain.value == pytest.approx(17 * 0.3, rel=0.1)
+    assert holds(more.gain, 17 * 0.3)
+    assert holds(less.gain, 17 * -0.2)
+    assert "order at t-2" in ranking.notes[-1]
 
 
-def train_on_noise(cli, *words):
+@pytest.mark.slow
+def test_slow_drift_shows_across_the_cuts_of_a_series():
+    """A tank's level moves too slowly to show a bias within one of the import's episodes."""
     rng = np.random.default_rng(0)
-    write_minari([episode(5, observations=rng.normal(size=(6, 2))) for _ in range(12)])
-    cli("train", "iql", "--dataset", ID, *SMALL, *words, "--out", RUN).ok()
+    level = np.zeros(1201)
+    valve = np.zeros(1200)
+    for time in range(1200):
+        valve[time] = -0.2 * level[time] + rng.normal(0, 0.3)
+        level[time + 1] = level[time] + 0.2 * valve[time]
+    offline_rl.import_log(ID, {"obs": level[:-1], "action": valve, "reward": -np.abs(level[:-1])}, cut=5)
+
+    ranking = offline_rl.estimate({"leak": lambda _: 0.05, "steady": lambda row: -0.3 * row["obs"]}, dataset=ID)
+
+    steady, leak = ranking.policies
+    assert (steady.name, steady.verdict) == ("steady", "better")
+    assert leak.gain.value < 0
+    assert leak.gain.low is None
+    assert "across the cuts" in ranking.notes[0]
 
 
-def test_command_prints_the_functions_ranking_of_every_kept_policy(cli, short_fits):
-    train_on_noise(cli, "steps=8", "frame_stack=2")
-    printed = cli("eval", RUN, "--steps", 20, "--horizon", 2, "--json").json()
-    ranking = offline_rl.estimate(RUN, steps=20, horizon=2)
+@pytest.mark.slow
+def test_log_that_never_varies_its_action_sets_no_bound_on_another():
+    rng = np.random.default_rng(0)
+    seen = rng.uniform(-1, 1, 1000)
+    log = {"episode": np.arange(100).repeat(10), "obs": seen, "action": np.sin(2 * seen), "reward": np.sin(2 * seen)}
+    offline_rl.import_log(ID, log)
 
-    assert sorted(policy.step for policy in ranking.policies) == [2, 4, 6, 8]
-    assert [row["fitted_q"] for row in printed["policies"]] == [vars(policy.fitted_q) for policy in ranking.policies]
-    assert (printed["logger"]["horizon"], printed["logger"]["episodes"]) == (2, 36)
-    assert "logger" not in printed["policies"][0]
+    (policy,) = offline_rl.estimate(lambda row: 0.9, dataset=ID).policies
 
-
-def test_short_fit_of_q_is_doubted_apart_from_the_other_figures(cli, short_fits):
-    train_on_noise(cli, "steps=1")
-    (policy,) = offline_rl.estimate(RUN, steps=20).policies
-    assert "raise --steps" in " ".join(policy.fitted_q_warnings)
-    assert "raise --steps" not in " ".join(policy.warnings)
+    assert (policy.verdict, policy.gain.low, policy.gain.high) == ("cannot tell", None, None)
+    assert "hardly tried" in policy.reason
 
 
-def test_cloning_takes_the_discount_of_the_runs_beside_it(cli, short_fits):
-    train_on_noise(cli, "steps=1", "discount=0.9")
-    cli("train", "bc", "--dataset", ID, *SMALL, "steps=1", "--out", "clone").ok()
-    assert offline_rl.estimate([RUN, "clone"], steps=2).discount == 0.9
-
-
-def test_conflicting_options_are_refused(cli):
-    train_on_noise(cli, "steps=1")
-    cli("train", "iql", "--dataset", ID, *SMALL, "steps=1", "discount=1", "--out", "other").ok()
-    cli("eval", RUN, "other", "--offline").refused("discounts of 0.99 and 1.0")
-    cli("eval", "other", "--offline").refused("below 1")
-    cli("eval", RUN, "--offline", "--video", "a.gif").refused("Keep one")
-    cli("eval", RUN, "--env", "CartPole-v1", "--horizon", 5).refused("Add --offline")
-
-
-def test_images_get_no_verdict(cli, short_fits):
+def test_images_with_continuous_actions_get_no_verdict(cli):
     videos = np.random.default_rng(0).integers(0, 255, (12, 3, 32, 32, 3), dtype=np.uint8)
     space = gymnasium.spaces.Box(0, 255, (32, 32, 3), np.uint8)
     write_minari([episode(2, observations=frames) for frames in videos], observation_space=space)
-    cli("train", "bc", "--dataset", ID, *SMALL, "steps=1", "--out", RUN).ok()
-    assert "cannot tell: the model of the dynamics cannot predict images" in cli("eval", RUN, "--steps", 2).ok().out
+    cli("train", "bc", "--dataset", ID, *SMALL, "steps=1", "--out", "run").ok()
+    result = cli("eval", "run").ok()
+    assert "cannot tell" in result.out
+    assert "cannot predict images" in result.out
+    assert "cannot predict images" in cli("report", "run").ok().out
+
+
+def test_images_with_discrete_actions_are_judged_by_their_weights(short_fits):
+    rng = np.random.default_rng(0)
+    spaces = {"observation_space": gymnasium.spaces.Box(0, 255, (32, 32, 3), np.uint8)}
+    frames = rng.integers(0, 255, (120, 2, 32, 32, 3), dtype=np.uint8)
+    actions = np.arange(120)[:, None] // 2 % 2
+    logs = [episode(1, observations=frames[n], actions=actions[n], rewards=1.0 * actions[n]) for n in range(120)]
+    write_minari(logs, action_space=gymnasium.spaces.Discrete(2), **spaces)
+
+    (policy,) = offline_rl.estimate(lambda image: 1, dataset=ID).policies
+
+    assert policy.verdict == "better"
+    assert holds(policy.gain, 0.5)

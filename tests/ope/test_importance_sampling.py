@@ -1,66 +1,69 @@
 import numpy as np
 import pytest
-import torch
 
 import offline_rl
+from offline_rl._ope.agents import FunctionAgent
 from offline_rl._ope.dataset import EvaluationDataset
-from offline_rl._ope.importance_sampling import importance_estimate
+from offline_rl._ope.importance_sampling import Reweighting
 from offline_rl._sources.fetch import fetch
 from tests.support.datasets import ID
 
-CPU = torch.device("cpu")
-EPISODES = 60
-LONGEST = 3
 
-
-def padded(values, lengths, filling):
-    """A table of episodes by steps."""
-    table = np.full((EPISODES, LONGEST), filling, dtype=float)
-    table[np.arange(LONGEST) < lengths[:, None]] = values
-    return table
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_estimates_equal_their_formulas_on_episodes_of_many_lengths(seed):
-    rng = np.random.default_rng(seed)
-    lengths = rng.integers(1, LONGEST + 1, EPISODES)
-    count = lengths.sum()
-    log = {
-        "episode": np.arange(EPISODES).repeat(lengths),
-        "obs": np.arange(count) + 0.5,
-        "next_obs": np.arange(count) + 1.5,
-        "action": rng.integers(2, size=count),
-        "reward": rng.normal(size=count),
-        "propensity": rng.uniform(0.2, 0.9, count),
-    }
+def import_episodes(lengths, actions, rewards, propensities):
+    log = {"episode": np.arange(len(lengths)).repeat(lengths), "action": actions, "reward": rewards}
+    log["obs"] = np.arange(len(actions)) - (lengths.cumsum() - lengths).repeat(lengths) + 0.5
     log["terminated"] = np.diff(log["episode"], append=-1) != 0
-    offline_rl.import_log(ID, log)
-    data = EvaluationDataset(fetch(ID), 0.9, 1, CPU)
-    choices = rng.integers(2, size=count + 1)
-    q = rng.normal(size=count + 1)
+    offline_rl.import_log(ID, log | {"propensity": propensities})
+    data = EvaluationDataset(fetch(ID))
+    return Reweighting(data, None, 0), FunctionAgent("always 1", lambda _: 1, data.store.manifest)
 
-    estimate = importance_estimate(
-        data,
-        lambda rows, following: torch.from_numpy(choices)[rows + following],
-        data.propensities(),
-        lambda rows, _actions, _left, following: torch.from_numpy(q)[rows + following],
-    )
 
-    # An episode that has ended goes on with a ratio of 1 and no reward.
-    ratios = padded((log["action"] == choices[:-1]) / log["propensity"], lengths, 1)
-    rewards = padded(log["reward"], lengths, 0)
-    td_errors = padded(log["reward"] + ~log["terminated"] * q[1:] - q[:-1], lengths, 0)
-    first_values = q[lengths.cumsum() - lengths]
+def test_estimates_equal_their_formulas_on_episodes_of_many_lengths():
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(1, 4, 400)
+    actions = (rng.random(lengths.sum()) < 0.7).astype(int)
+    rewards = rng.normal(size=len(actions)).round(2)
+    reweighting, agent = import_episodes(lengths, actions, rewards, np.where(actions, 0.7, 0.3))
+    reweighting.values = lambda steps: 0.5 * steps.time + 1
 
-    def formula(shares, values, base):
-        weights = shares[:, None] * ratios.cumprod(axis=1)
-        return np.average(base, weights=shares) + ((weights * values).sum(axis=0) / weights.sum(axis=0)).sum()
+    estimate = reweighting.estimate(agent)
 
-    cases = (estimate.importance_sampling, rewards, 0 * first_values), (estimate.doubly_robust, td_errors, first_values)
-    for interval, values, base in cases:
-        exact = formula(np.ones(EPISODES), values, base)
-        slopes = [(formula(1 + 1e-6 * direction, values, base) - exact) / 1e-6 for direction in np.eye(EPISODES)]
-        assert interval.value == pytest.approx(exact, abs=1e-5)
-        assert interval.margin == pytest.approx(1.96 * np.linalg.norm(slopes), rel=1e-3)
-    weights = ratios.prod(axis=1)
-    assert estimate.effective_sample_size == pytest.approx(weights.sum() ** 2 / (weights**2).sum())
+    weights = np.zeros((400, 3))
+    returns = np.zeros(400)
+    robust = np.zeros(400)
+    for number, rows in enumerate(np.split(np.arange(len(actions)), lengths.cumsum()[:-1])):
+        ratios = actions[rows] / 0.7
+        weights[number] = np.pad(ratios.cumprod(), (0, 3 - len(rows)), "edge")
+        returns[number] = rewards[rows].sum()
+        for time in reversed(range(len(rows))):  # Jiang and Li 2016, eq. 10.
+            q = 0.5 * time + 1
+            robust[number] = q + ratios[time] * (rewards[rows[time]] + robust[number] - q)
+    assert estimate.importance_sampling.value == pytest.approx(np.average(returns, weights=weights[:, -1]), abs=1e-5)
+    assert estimate.doubly_robust.value == pytest.approx(robust.mean(), abs=1e-5)
+    sizes = weights.sum(axis=0) ** 2 / (weights**2).sum(axis=0)
+    assert estimate.effective_sample_size == pytest.approx(sizes.min())
+
+
+def test_collapse_before_the_last_step_leaves_no_estimate():
+    """Many short episodes agree with the policy to their end. A long one does for a while, and takes the weight."""
+    lengths = np.array([1] * 200 + [12])
+    actions = np.array([1] * 211 + [0])
+    reweighting, agent = import_episodes(lengths, actions, np.arange(212.0) % 2, np.full(212, 0.5))
+
+    estimate = reweighting.estimate(agent)
+
+    assert estimate.effective_sample_size < 2
+    assert estimate.importance_sampling is None
+    assert estimate.doubly_robust is None
+
+
+def test_paths_that_were_never_logged_widen_the_interval():
+    """Half of the episodes have a second step, at which the log never takes the policy's action."""
+    lengths = np.array([1, 2] * 200)
+    actions = np.array([1, 1, 0] * 200)
+    reweighting, agent = import_episodes(lengths, actions, np.array([1.0, 0, 0] * 200), np.ones(600))
+
+    weighted = reweighting.estimate(agent).importance_sampling
+
+    assert weighted.value == pytest.approx(1)
+    assert weighted.low < 0.6

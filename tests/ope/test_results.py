@@ -18,21 +18,21 @@ def released(name):
     return Run.open(Path("run")), json.loads(Path("run/estimates.json").read_text())["estimates"][0]
 
 
-def test_format_1_keeps_its_figures():
+def test_format_1_keeps_its_discounted_figure():
     run, old = released("v1/offline")
     (estimate,) = read_estimates(run)
-    assert estimate.fitted_q == Interval(old["estimate"], old["low"], old["high"])
+    assert estimate.expected_return == Interval(old["estimate"])
+    assert estimate.logger.real == Interval(old["logged_return"])
     assert list(estimate.warnings) == old["warnings"]
-    assert estimate.notes == ("The logged policy's real discounted return is 1.97.", *old["notes"])
+    assert "discounted by 0.99" in estimate.notes[-1]
 
 
-def test_format_2_keeps_its_figures():
+def test_format_2_keeps_its_verdict_but_not_its_interval():
     run, old = released("v2/finished/ward")
     estimate = read_estimates(run)[0]
-    assert estimate.fitted_q == Interval(old["estimate"], old["low"], old["high"])
-    assert estimate.logger.discounted == old["logged_return"]
-    assert dataclasses.asdict(estimate.simulated) == old["simulated"]
-    assert [*estimate.warnings, *estimate.fitted_q_warnings] == old["warnings"]
+    assert (estimate.verdict, estimate.reason) == (old["verdict"], old["reason"])
+    assert estimate.gain == Interval(pytest.approx(old["simulated"]["gain"]["value"]))
+    assert "too narrow" in estimate.notes[0]
 
 
 def test_new_estimate_joins_the_released_ones():

@@ -331,7 +331,7 @@ def test_policy_with_memory_evaluates_exports_and_explores(cli, short_fits):
         returns.append(sum(rewards))
     assert trained.metrics[-1]["eval/return"] == pytest.approx(np.mean(returns), rel=1e-3)
     (judged,) = cli("eval", trained, "--offline", "--policy", "last", "--steps", 2, "--json").json()["policies"]
-    assert judged["simulated"]["discounted"] > judged["expected_return"]["value"] > -16.3 * 200
+    assert 0 > judged["expected_return"]["value"] > -16.3 * 200
 
     command = ["finetune", trained, "steps=12", "eval_every=6", "eval_episodes=1", "frame_stack=1"]
     cli(*command, "--out", "whole").ok()

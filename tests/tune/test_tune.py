@@ -144,10 +144,8 @@ def test_without_an_environment_the_verdict_rests_on_episodes_kept_apart(cli, mo
         logs.append(episode(1, observations=rng.normal(size=(2, 2)), actions=action[None], rewards=action[None] * 1.0))
     write_minari(logs, action_space=gym.spaces.Discrete(2))
     seen = []
-    fitted = model_based.fit_dynamics
-    monkeypatch.setattr(model_based, "fit_dynamics", lambda log, seed: seen.append(log.rows) or fitted(log, seed))
-    for module in ("dynamics", "behaviour"):
-        monkeypatch.setattr(f"offline_rl._ope.{module}.steps_for", lambda *_: 100 if room else 16)
+    states = model_based.States
+    monkeypatch.setattr(model_based, "States", lambda log: seen.append(log.rows) or states(log))
     monkeypatch.setattr("offline_rl._ope.estimator.usual_steps", lambda _: 100 if room else 4)
 
     words = ["--dataset", ID, *TINY, *HERE, "--trials", 1, "--steps", 30, "actor_learning_rate=0.05"]
