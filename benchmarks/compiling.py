@@ -34,8 +34,8 @@ CASES = {
     "cql-64": f"{SMALL_CQL} hidden_width=64",
     "iql-64": f"{SMALL_IQL} hidden_width=64",
     "iql-256": "iql",
-    "cql-256": "cql actor_layers=2 critic_layers=2",
     "iql-256-bfloat16": "iql precision=bfloat16",
+    "td3bc-64": "td3bc hidden_width=64",
     "bc-64": "bc hidden_width=64",
 }
 
@@ -71,7 +71,7 @@ def race(case: str, args: argparse.Namespace, folder: Path) -> None:
     contenders["products"] = contender("with_products", "")
     if args.release:
         contenders["0.1.0"] = contender("with_offline_rl", variant, args.release)
-    if algorithm != "bc" and "precision" not in variant:
+    if algorithm in ("iql", "cql") and "precision" not in variant:
         contenders["JAX"] = contender("with_jax", variant)
     if case == "iql-256":
         contenders["TorchRL"] = contender("with_torchrl", "eager")
