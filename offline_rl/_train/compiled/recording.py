@@ -20,6 +20,8 @@ from offline_rl._train.compiled.rewrites import REWRITES, WITH_TENSORS
 from offline_rl.nets.linear import IS_RECORDED
 
 aten = torch.ops.aten
+# The compiler may lay out a result otherwise than torch did, so that only a copy can have the new shape.
+_VIEWS = ("aten.view.default", "aten._unsafe_view.default")
 _READS_VALUES = "it reads a tensor's value, as `.item()`, `if` and indexing by a mask do"
 
 
@@ -61,6 +63,8 @@ class Program(NamedTuple):
             return map_aggregate(values, lambda value: nodes[value] if isinstance(value, Variable) else value)
 
         for result, name, args, kwargs in self.steps:
+            if name in _VIEWS:
+                name = "aten.reshape.default"
             function = operator.getitem if name == "getitem" else functools.reduce(getattr, name.split("."), torch.ops)
             nodes[result] = graph.call_function(function, with_nodes(args), with_nodes(kwargs))  # type: ignore[arg-type]
         graph.output(with_nodes(tuple(self.results)))
