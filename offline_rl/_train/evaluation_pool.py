@@ -8,7 +8,7 @@ exactly. Where an evaluation ran then makes no difference to a run.
 import contextlib
 import queue
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -45,25 +45,21 @@ class EvaluationPool(contextlib.AbstractContextManager["EvaluationPool"]):
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(max(size, 1))
         self._trials: list[tuple[Future[Row], Row]] = []
-        self._begun: dict[Learner, Future[Row]] = {}
+        self._begun: dict[tuple[Learner, int], Future[Row]] = {}
 
     def __exit__(self, *_: object) -> None:
-        self._size = 0
-        while self._workers:
-            self._workers.pop().close()
+        self._close_workers()
         self._threads.shutdown(cancel_futures=True)
 
-    def begin(self, learners: Sequence[Learner], check_stop: Callable[[], None]) -> None:
-        """Start on the evaluations that `scores` is about to be asked for."""
-        while self._trials and self._workers:
-            trial, expected = self._trials.pop()
-            scores = self._result(trial, check_stop)
-            if scores and repr(scores) != repr(expected):  # NaN is not equal to itself.
-                self._give_up("their scores differ from its own")
-        self._begun = {learner: self._submit(learner) for learner in learners if self._workers}
+    def begin(self, learner: Learner, step: int, weights: Mapping[str, Tensor]) -> None:
+        """Start on an evaluation that `scores` will be asked for, perhaps by another thread. It does not wait."""
+        if self._workers and (learner, step) not in self._begun:
+            self._begun[learner, step] = self._submit(learner, weights)
 
     def scores(self, learner: Learner, check_stop: Callable[[], None]) -> Row:
-        begun = self._begun.pop(learner, None)
+        begun = self._begun.pop((learner, learner.step), None)
+        if begun:
+            self._check_trials(check_stop)
         scores = self._result(begun, check_stop) if begun and self._workers else None
         if scores:
             return scores
@@ -85,10 +81,17 @@ class EvaluationPool(contextlib.AbstractContextManager["EvaluationPool"]):
             # A worker has this process's count of threads, to round as it does. They must not spin while they wait.
             self._workers.append(Worker({"OMP_WAIT_POLICY": "PASSIVE"}))
             self._idle.put(self._workers[-1])
-        self._trials = [(self._submit(learner), scores) for _ in self._workers]
+        self._trials = [(self._submit(learner, weights_of(learner.algorithm)), scores) for _ in self._workers]
 
-    def _submit(self, learner: Learner) -> Future[Row]:
-        weights = {name: tensor.detach().clone() for name, tensor in weights_of(learner.algorithm).items()}
+    def _check_trials(self, check_stop: Callable[[], None]) -> None:
+        while self._trials and self._workers:
+            trial, expected = self._trials.pop()
+            scores = self._result(trial, check_stop)
+            if scores and repr(scores) != repr(expected):  # NaN is not equal to itself.
+                self._give_up("their scores differ from its own")
+
+    def _submit(self, learner: Learner, weights: Mapping[str, Tensor]) -> Future[Row]:
+        weights = {name: tensor.detach().clone() for name, tensor in weights.items()}
         arguments = learner.run.path.absolute(), learner.scalers, learner.options, weights, torch.get_num_threads()
 
         def in_idle_worker() -> Row:
@@ -112,7 +115,12 @@ class EvaluationPool(contextlib.AbstractContextManager["EvaluationPool"]):
 
     def _give_up(self, cause: str) -> None:
         note(f"Evaluations go on in this process, without workers, because {cause}.")
-        self.__exit__()
+        self._close_workers()
+
+    def _close_workers(self) -> None:
+        self._size = 0
+        while self._workers:
+            self._workers.pop().close()
 
 
 def _evaluate(path: Path, scalers: Scalers, options: BatchOptions, weights: dict[str, Tensor], threads: int) -> Row:

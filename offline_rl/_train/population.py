@@ -59,12 +59,14 @@ class Snapshot:
     tensors: Mapping[str, Tensor]
     switches: Switches
 
+    def of_member(self, member: int, members: int) -> Mapping[str, Tensor]:
+        if members == 1:
+            return self.tensors
+        return {name: tensor if _is_shared(name) else tensor[member] for name, tensor in self.tensors.items()}
+
     def hand_to(self, learners: Sequence[Learner]) -> None:
         for member, learner in enumerate(learners):
-            tensors = self.tensors
-            if len(learners) > 1:
-                tensors = {name: tensor if _is_shared(name) else tensor[member] for name, tensor in tensors.items()}
-            learner.restore(tensors, {"step": self.step, "switches": self.switches})
+            learner.restore(self.of_member(member, len(learners)), {"step": self.step, "switches": self.switches})
 
 
 class Population(contextlib.AbstractContextManager["Population"]):

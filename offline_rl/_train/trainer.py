@@ -20,6 +20,7 @@ from offline_rl._core.errors import OfflineRLError, explained, first_line
 from offline_rl._core.lists import grouped
 from offline_rl._core.process import usable_cores
 from offline_rl._core.signals import Stopped, StopRequest, stop_requests
+from offline_rl._core.tensor_files import with_prefix
 from offline_rl._replay.dataset import TrainingData
 from offline_rl._runs.collapse import collapse_of
 from offline_rl._runs.rows import Row
@@ -300,6 +301,7 @@ class Loop:
             self._seconds_updating += time.monotonic() - began  # A GPU ends its updates only now.
             if step % self.settings.log_every == 0:
                 self.learner.updater.means.clear()
+            self._begin_evaluations(snapshot)
         if save:
             self._saved_at = time.monotonic()
         if self._worker:
@@ -309,6 +311,12 @@ class Loop:
             )
         else:
             self._attend(step, self.seconds(), snapshot, save)
+
+    def _begin_evaluations(self, snapshot: Snapshot) -> None:
+        for member, monitor in enumerate(self.monitors):
+            if monitor.is_active and monitor.evaluates_at(snapshot.step):
+                weights = with_prefix("algorithm.", snapshot.of_member(member, len(self.monitors)))
+                self._evaluations.begin(monitor.learner, snapshot.step, weights)
 
     def _wait(self, most_pending: int) -> None:
         """Raises whatever the worker met."""
@@ -321,15 +329,13 @@ class Loop:
             return
         self._halted = True  # Unless all goes well, later snapshots must not be written.
         if snapshot:
+            self._begin_evaluations(snapshot)  # Workers may have started since it was taken.
             snapshot.hand_to([monitor.learner for monitor in self.monitors])
         # The last checkpoint comes before the last row, which a longer run would not have. So the run can be extended.
         is_last = step == self.settings.steps
         if is_last:
             self._save()
         try:
-            due = [monitor.learner for monitor in self.monitors if monitor.is_active and monitor.evaluates_now]
-            if due:
-                self._evaluations.begin(due, self.trainer.stop.check)
             self._for_each(lambda monitor: monitor.observe(seconds, self._evaluations))
         except Stopped:
             if not is_last:
@@ -390,9 +396,7 @@ class Monitor:
     def is_active(self) -> bool:
         return not self._finished and self.run not in self.trainer.failures
 
-    @property
-    def evaluates_now(self) -> bool:
-        step = self.learner.step
+    def evaluates_at(self, step: int) -> bool:
         is_due = step == self.settings.steps or step % self.settings.eval_every == 0
         return self._evaluates and is_due and step != self.progress.last_row_step
 
@@ -406,7 +410,7 @@ class Monitor:
         if step and not is_last and kept_so_far > (step - 1) * settings.keep_policies // settings.steps:
             checkpoints.keep_policy(self.learner, step)
         logs = is_last or step % settings.log_every == 0
-        if self.evaluates_now or (logs and step != self.progress.last_row_step):
+        if self.evaluates_at(step) or (logs and step != self.progress.last_row_step):
             self._write_row(logs, seconds_updating, evaluations)
         if is_last:
             evaluation.save_model_predictions(self.learner, self._evaluates, self.trainer.stop.check)
@@ -417,9 +421,10 @@ class Monitor:
 
     def _write_row(self, logs: bool, seconds_updating: float, evaluations: EvaluationPool) -> None:
         learner = self.learner
-        self._require_finite(weights=self.evaluates_now)
+        evaluates = self.evaluates_at(learner.step)
+        self._require_finite(weights=evaluates)
         rate = (learner.step - self._timed_step) / max(seconds_updating - self._timed_at, 1e-9)
-        scores = self._evaluate(evaluations) if self.evaluates_now else {}
+        scores = self._evaluate(evaluations) if evaluates else {}
         row: Row = {"step": learner.step}
         if learner.explorer:
             row["env_steps"] = learner.explorer.buffer.rows
