@@ -39,6 +39,7 @@ print(f"{{time.perf_counter() - start:.1f}} | {{time.process_time() - cpu:.1f}} 
 OURS = "import tensordict; from offline_rl import fetch, import_log"
 PLANT = "observation='temp*', action='valve*', reward='-power', cut='day'"
 JOBS = {
+    "Importing torch and TensorDict": ("from offline_rl import fetch, import_log", "import tensordict"),
     "`fetch`, Minari HDF5": (OURS, f"fetch({ID!r})"),
     "`import`, Parquet": (OURS, "import_log('log', 'log.parquet')"),
     "`import`, CSV": (OURS, "import_log('log', 'log.csv')"),

@@ -72,6 +72,11 @@ def lines_of(text: TextIO, limit: int = MAX_LINE) -> Iterator[str]:
 
 def parse_rows(text: str, separator: str, skipped_lines: int = 0) -> list[Row]:
     """Each row that is not blank. The rows may differ in width."""
+    if '"' not in text and separator != " ":
+        lines = enumerate(text.split("\n"), skipped_lines + 1)
+        rows = [(number, line.split(separator)) for number, line in lines if line.strip(BLANK + separator)]
+        require_few_columns(max((len(cells) for _, cells in rows), default=0))
+        return rows
     # Told to expect one column, Arrow hands over the text and the width of each wider row.
     wide: list[Any] = []
     singles = _parse(text, separator, 1, [0], wide)[0].to_pylist()
