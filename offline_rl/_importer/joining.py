@@ -6,6 +6,7 @@ row of any CSV file is.
 
 import collections
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -21,7 +22,6 @@ from offline_rl._importer.columns import Columns, assign_roles, is_identifier, t
 from offline_rl._importer.options import ImportOptions
 from offline_rl._importer.readers.table import Chunk, Reading, Table, Tables, listed, plain_name, rows_per_chunk
 from offline_rl._importer.readings import (
-    SCHEMA,
     TAG,
     VALUE,
     Readings,
@@ -131,15 +131,16 @@ class JoinedTable(Table):
         latest: list[Any] = []
         usual_step = self.step
         start = 0
-        for bucket, next_key in self._buckets(list(tags.values())):
-            keys = np.sort(self._keys(bucket))
+        for parts, next_key in self._buckets(list(tags.values())):
+            unsorted = pa.Table.from_batches([*latest, *parts]).combine_chunks().to_batches()[0]
+            bucket = unsorted[sum(map(len, latest)) :]
+            keys = self._keys(bucket)
+            keys = np.sort(keys) if self.label_names else 1j * np.sort(keys.imag)
             keys = keys[np.append(True, keys[1:] != keys[:-1])]
             usual_step = usual_step or self._usual_step(bucket, keys)
             holds = {name: self._hold_of(name, usual_step) for name in tags}
             rows = self._rows(keys, next_key, max(holds.values()))
-            batch = pa.Table.from_batches([*latest, bucket]).combine_chunks().to_batches()[0]
-            order = np.lexsort([as_numpy(batch[field]) for field in (self.time_field, "label", "tag")])
-            batch = batch.take(from_numpy(order))
+            batch = self._by_tag(unsorted)
             sorted_tags = as_numpy(batch["tag"])
             columns = {}
             for name, tag in tags.items():
@@ -154,55 +155,76 @@ class JoinedTable(Table):
             for name in tags.keys() & set(self.labelling):
                 is_kept &= as_numpy(pc.binary_length(columns[name])) > 0
             kept = np.flatnonzero(is_kept)
+            if len(kept) < len(rows):
+                columns = {name: cells.take(from_numpy(kept)) for name, cells in columns.items()}
+            columns[TIME] = times[kept]
             size = rows_per_chunk(8 * len(names))
-            for positions in (kept[first : first + size] for first in range(0, len(kept), size)):
-                cells = {name: columns[name].take(from_numpy(positions)) for name in names if name != TIME}
-                yield Chunk(start + positions, cells | {TIME: times[positions]}, self.readings.decimal)
+            for first in range(0, len(kept), size):
+                cells = {name: columns[name][first : first + size] for name in names}
+                yield Chunk(start + kept[first : first + size], cells, self.readings.decimal)
             start += len(rows)
 
     def _keys(self, batch: Any) -> np.ndarray:
         times = as_numpy(batch[self.time_field])
         if self.step:
             times = np.ceil((times - self.rounding) / self.step)
-        return as_numpy(batch["label"]) + 1j * times
+        keys = np.empty(len(times), complex)
+        keys.real = as_numpy(batch["label"])
+        keys.imag = times
+        return keys
 
     def _times(self, keys: np.ndarray) -> np.ndarray:
         seconds = keys.imag * (self.step or 1)
         return (seconds * 1e6).round().astype("datetime64[us]") if self.readings.time.kind == "date" else seconds
 
-    def _buckets(self, tags: list[int]) -> Iterator[tuple[Any, complex]]:
+    def _buckets(self, tags: list[int]) -> Iterator[tuple[list[Any], complex]]:
         """These tags' readings in order of key, a bucket at a time, each with the first key of the next."""
         is_used = np.isin(np.arange(len(self.readings.tags)), tags)
-
-        def used() -> Iterator[Any]:
-            for batch in self.readings.batches():
-                rows = np.flatnonzero(is_used[as_numpy(batch["tag"])])
-                if len(rows):
-                    yield batch if len(rows) == len(batch) else batch.take(from_numpy(rows))
-
         stride = max(BUCKET_READINGS // 64, 1)
-        samples = [self._keys(batch.take(from_numpy(np.arange(0, len(batch), stride)))) for batch in used()]
-        if not samples:
+        samples = []
+        for number in range(len(self.readings.offsets)):
+            batch = self.readings.batch(number)
+            samples.append(
+                self._keys(batch.take(from_numpy(np.flatnonzero(is_used[as_numpy(batch["tag"])])[::stride])))
+            )
+        if not any(map(len, samples)):
             raise BadData("the tags that are used have no readings")
         edges = np.unique(np.sort(np.concatenate(samples))[64::64])
+
+        # A batch whose readings are all used, and in order, is read where it lies. Any other is first written again.
         pieces = collections.defaultdict(list)
-        path = str(self.readings.path.with_name("buckets"))
-        with pa.ipc.new_file(path, SCHEMA) as writer:
-            for batch in used():
-                buckets = edges.searchsorted(self._keys(batch), "right")
-                if (np.diff(buckets) < 0).any():
-                    order = buckets.argsort(kind="stable")
-                    batch = batch.take(from_numpy(order))
-                    buckets = buckets[order]
-                firsts = np.flatnonzero(np.diff(buckets, prepend=-1)).tolist()
-                for first, stop in zip(firsts, [*firsts[1:], len(batch)], strict=True):
-                    pieces[buckets[first]].append(writer.stats.num_record_batches)
-                    writer.write_batch(batch[first:stop])
-        with pa.OSFile(path) as file:
-            reader = pa.ipc.open_file(file)
-            for number in sorted(pieces):
-                bucket = pa.Table.from_batches(map(reader.get_batch, pieces[number])).combine_chunks().to_batches()[0]
-                yield bucket, edges[number] if number < len(edges) else -1
+        for number in range(len(samples)):
+            batch = self.readings.batch(number)
+            buckets = self._search(edges, self._keys(batch))
+            rows = np.flatnonzero(is_used[as_numpy(batch["tag"])])
+            if not len(rows):
+                continue
+            place = number
+            if len(rows) < len(batch) or (np.diff(buckets) < 0).any():
+                rows = rows[buckets[rows].argsort(kind="stable")]
+                place = self.readings.add(batch.take(from_numpy(rows)))
+                buckets = buckets[rows]
+            firsts = np.flatnonzero(np.diff(buckets, prepend=-1)).tolist()
+            for first, stop in itertools.pairwise([*firsts, len(buckets)]):
+                pieces[buckets[first]].append((place, first, stop))
+        fields = ["label", self.time_field, "tag", "quality", "value"]
+        for number in sorted(pieces):
+            parts = [self.readings.batch(place).select(fields)[first:stop] for place, first, stop in pieces[number]]
+            yield parts, edges[number] if number < len(edges) else -1
+
+    def _search(self, ordered: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """How many of the ordered keys are at or before each key. Real numbers compare faster."""
+        if self.label_names:
+            return ordered.searchsorted(keys, "right")
+        return ordered.imag.searchsorted(keys.imag, "right")
+
+    def _by_tag(self, batch: Any) -> Any:
+        """Sorted by tag, label and time."""
+        times, labels, tags = (as_numpy(batch[field]) for field in (self.time_field, "label", "tag"))
+        order = tags.argsort(kind="stable")
+        if self.label_names or ((np.diff(times[order]) < 0) & (np.diff(tags[order]) == 0)).any():
+            order = np.lexsort([times, labels, tags])
+        return batch.take(from_numpy(order))
 
     def _usual_step(self, bucket: Any, keys: np.ndarray) -> float:
         """With no step, the rows are at the times of the readings. One tag must then have nearly all of those."""
@@ -239,7 +261,11 @@ class JoinedTable(Table):
             return _BLANK.take(from_numpy(np.zeros(len(rows), np.int64)))
         keys = self._keys(readings)
         times = as_numpy(readings[self.time_field])
-        latest = keys.searchsorted(rows, "right") - 1
+        is_good = self.is_good[as_numpy(readings["quality"])] & ~self._conflicts(name, readings, keys, times)
+        spare = len(keys) - len(rows)
+        if spare >= 0 and is_good.all() and np.array_equal(keys[spare:], rows):  # Each row has a reading of its own.
+            return readings["value"][spare:]
+        latest = self._search(keys, rows) - 1
         has_begun = (latest >= 0) & (keys.real[latest] == rows.real)
         ages = rows.imag * (self.step or 1) - times[latest]
         is_covered = has_begun & ((keys[latest] == rows) | (ages <= hold + self.rounding))
@@ -248,7 +274,6 @@ class JoinedTable(Table):
         if lacking.any() and not (options.hold or options.fill_forward or options.drop_invalid or options.missing):
             fix = "Say how long a reading stays valid, as in `--hold 10min`; or pass --drop-invalid to drop such rows."
             raise BadData(f"{name!r} has no reading at {self._time_text(rows[lacking][:1])}", fix)
-        is_good = self.is_good[as_numpy(readings["quality"])] & ~self._conflicts(name, readings, keys, times)
         values = pa.concat_arrays([readings["value"], _BLANK])
         return values.take(from_numpy(np.where(is_covered & is_good[latest], latest, len(readings))))
 
@@ -256,6 +281,8 @@ class JoinedTable(Table):
         """Which readings have the time of the one before, and another value."""
         ties = np.flatnonzero((np.diff(times) == 0) & (np.diff(keys.real) == 0))
         conflicts = np.zeros(len(keys), bool)
+        if not len(ties):
+            return conflicts
         pairs = (readings["value"].take(from_numpy(ties + offset)).to_pylist() for offset in (0, 1))
         conflicts[ties + 1] = [a != b and code_key(a) != code_key(b) for a, b in zip(*pairs, strict=True)]
         if conflicts.any() and not self.options.drop_invalid:

@@ -61,6 +61,7 @@ class Readings:
     """Tags, labels and qualities are numbered in the order in which they come."""
 
     path: Path
+    offsets: list[int] = dataclasses.field(default_factory=list)
     time: TimeColumn = dataclasses.field(default_factory=lambda: TimeColumn("time"))
     label_names: list[str] | None = None
     tags: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -74,13 +75,13 @@ class Readings:
     def gather(cls, tables: Tables, options: ImportOptions, path: Path) -> "Readings":
         readings = cls(path)
         count = 0
-        with pa.ipc.new_stream(str(path), SCHEMA) as writer, progress("joining", 0, "readings") as report:
+        with progress("joining", 0, "readings") as report:
             for number, name in enumerate(tables.names):
                 with naming_file(tables.names, number):
                     table = next(tables.others) if number else tables.first
                     parts = (readings._read(table, sources, name, options) for sources in _sources_of(table, options))
                     for batch in itertools.chain.from_iterable(parts):
-                        writer.write_batch(batch)
+                        readings.add(batch)
                         count += len(batch)
                         report(count)
         if not count:
@@ -89,9 +90,18 @@ class Readings:
             raise BadData("its times have no dates, so they cannot be joined", "Name the date too, in --time.")
         return readings
 
-    def batches(self) -> Iterator[Any]:
-        with pa.OSFile(str(self.path)) as file:
-            yield from pa.ipc.open_stream(file)
+    def add(self, batch: Any) -> int:
+        """Returns the batch's number."""
+        with self.path.open("ab") as file:
+            self.offsets.append(file.tell())
+            file.write(batch.serialize())
+        return len(self.offsets) - 1
+
+    def batch(self, number: int) -> Any:
+        """The file is mapped anew for each, so that memory stays flat."""
+        with pa.memory_map(str(self.path)) as file:
+            file.seek(self.offsets[number])
+            return pa.ipc.read_record_batch(pa.ipc.read_message(file), SCHEMA)
 
     def _read(self, table: Table, sources: _Sources, file_name: str, options: ImportOptions) -> Iterator[Any]:
         if self.label_names not in (None, sources.labels):

@@ -102,7 +102,9 @@ def parse_rows(text: str, separator: str, skipped_lines: int = 0) -> list[Row]:
     return rows
 
 
-def _parse(text: str, separator: str, width: int, places: Sequence[int], misfits: list | None = None) -> list[Any]:
+def _parse(
+    text: str, separator: str, width: int, places: Sequence[int], misfits: list | None = None, is_plain: bool = False
+) -> list[Any]:
     """The columns at these places, as text. A row of another width goes to `misfits`, or raises ArrowInvalid."""
 
     def set_aside(row: Any) -> str:
@@ -113,14 +115,14 @@ def _parse(text: str, separator: str, width: int, places: Sequence[int], misfits
 
     if separator == " ":
         text = re.sub(r"(?m)^ +| +$| +(?= )", "", text)
-    elif '"' in text:
+    elif '"' in text and ' "' in text:
         text = re.sub(f'[{separator}] +"', f'{separator}"', text)
     content = text.encode() or b"\n"
     names = [str(place) for place in range(width)]
     wanted = [names[place] for place in places]
     reading = pa.csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=names)
     parsing = pa.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False, invalid_row_handler=set_aside)
-    parsing.newlines_in_values = '"' in text
+    parsing.newlines_in_values = not is_plain and '"' in text
     converting = pa.csv.ConvertOptions(column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted)
     converting.check_utf8 = False
     table = pa.csv.read_csv(pa.py_buffer(content), reading, parsing, converting)
@@ -234,7 +236,7 @@ class CsvTable(Table):
         if any(header in block for header in self._header_texts):
             return None
         try:
-            columns = _parse(block, self.separator, len(self.header), places)
+            columns = _parse(block, self.separator, len(self.header), places, is_plain=True)
         except pa.ArrowInvalid:
             return None
         if len(columns[0]) != line_count:
