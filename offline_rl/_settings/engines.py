@@ -3,9 +3,10 @@
 from offline_rl._schema.manifest import Manifest
 from offline_rl._settings.schema import DatasetOrEnvSettings, Settings
 
-# Compiling takes about as long as it saves in this many updates. Without critics, an update has less to save.
+# Compiling has repaid its time after this many updates. A light update has less to save: one with no critics, or one
+# that skips the actor at times, and so is compiled twice.
 FEWEST_UPDATES = 12_000
-FEWEST_UPDATES_WITHOUT_CRITICS = 25_000
+FEWEST_LIGHT_UPDATES = 25_000
 # A batch with fewer activations in a layer than this is a trial of the code, which should start at once.
 FEWEST_ACTIVATIONS = 2**11
 
@@ -17,8 +18,9 @@ def engine_for(settings: Settings, dataset: Manifest, on_gpu: bool = False) -> s
     """
     if settings.engine != "auto":
         return settings.engine
-    has_critics = "critic_layers" in dict(settings)
-    is_long = settings.steps >= (FEWEST_UPDATES if has_critics else FEWEST_UPDATES_WITHOUT_CRITICS)
+    values = dict(settings)
+    is_light = "critic_layers" not in values or values.get("actor_update_every", 1) != 1
+    is_long = settings.steps >= (FEWEST_LIGHT_UPDATES if is_light else FEWEST_UPDATES)
     is_trial = settings.batch_size * settings.hidden_width < FEWEST_ACTIVATIONS
     has_images = any(field.kind == "image" for field in dataset.observations)
     learns_model = isinstance(settings, DatasetOrEnvSettings)

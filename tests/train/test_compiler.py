@@ -111,6 +111,7 @@ def test_without_a_compiler_a_run_says_so_once_and_trains_eagerly(cli, monkeypat
         ("iql", {"hidden_width": 16, "batch_size": 16}, "eager"),
         ("iql", {"steps": 20_000}, "compiled"),
         ("bc", {"steps": 20_000}, "eager"),
+        ("td3bc", {"steps": 20_000}, "eager"),
         ("dreamer", {"steps": 10**6}, "eager"),
     ],
 )

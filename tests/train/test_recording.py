@@ -262,7 +262,7 @@ def test_samplers_and_populations_train_as_eagerly_and_resume_bit_for_bit(cli, w
 
 
 def test_auto_compiles_by_length_and_a_run_keeps_its_engine(monkeypatch):
-    monkeypatch.setattr("offline_rl._settings.engines.FEWEST_UPDATES_WITHOUT_CRITICS", 3)
+    monkeypatch.setattr("offline_rl._settings.engines.FEWEST_LIGHT_UPDATES", 3)
     short, long = (train("bc", steps=steps, engine="auto", batch_size=256) for steps in (2, 3))
     offline_rl.resume(short, steps=5)
     offline_rl.resume(long, steps=5)
