@@ -1,6 +1,6 @@
 """The suite's twelve datasets: where each comes from, and which returns score 0 and 100 on it.
 
-`--outside` names a folder with files that others published. docs/benchmarks.md says where.
+`--outside` names a folder with files that others published. docs/benchmarks/scores.md says where.
 """
 
 import subprocess
@@ -51,18 +51,18 @@ SUITE = [
 
 def prepare(bench: Workbench, dataset: Dataset) -> None:
     kind, *words = dataset.source.split()
-    if kind == "embedded" or (bench.folder / "home/stores" / dataset.name.replace("/", "+")).exists():
+    if kind == "embedded" or bench.has_store(dataset.name):
         return
     if kind == "random":
         offline_rl("collect", "--env", dataset.environment, "--steps", STEPS // 2, "--name", dataset.name)
     elif kind == "file":
-        path = _outside(bench, words[0])
+        path = bench.outside(words[0])
         offline_rl("import", path, "--name", dataset.name, *([] if path.is_dir() else ["--env", dataset.environment]))
     else:
         if not (bench.folder / "minari" / dataset.name).exists() and kind == "recorded":
             subprocess.run([sys.executable, RECORD, dataset.name, *words], check=True, stdout=sys.stderr)
         elif not (bench.folder / "minari" / dataset.name).exists():
-            file = _outside(bench, f"{words[0]}.h5")
+            file = bench.outside(f"{words[0]}.h5")
             record(dataset.name, dataset.environment, [_snapshot(file, int(n)) for n in words[1:]], STEPS)
         offline_rl("fetch", dataset.name)
 
@@ -87,11 +87,6 @@ def record(name: str, environment_id: str, policies: list[Policy], steps: int) -
             left -= len(episodes[-1].rewards)
     with warnings.catch_warnings(action="ignore"):  # Minari warns of each optional field left empty.
         minari.create_dataset_from_buffers(name, episodes, env=environment)
-
-
-def _outside(bench: Workbench, name: str) -> Path:
-    matches = sorted(bench.arguments.outside.rglob(name)) if bench.arguments.outside else []
-    return matches[0] if matches else sys.exit(f"Pass --outside FOLDER, with {name} somewhere below it.")
 
 
 def _snapshot(path: Path, iteration: int) -> Policy:

@@ -56,12 +56,13 @@ def row(*cells: object) -> None:
 
 
 class Workbench:
-    def __init__(self, description: str | None) -> None:
+    def __init__(self, description: str | None, add_arguments: Callable[[Any], None] = lambda _: None) -> None:
         parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
         parser.add_argument("--folder", type=Path, required=True, help="the same one goes on from where it stopped")
         parser.add_argument("--parallel", type=int, default=os.cpu_count())
         parser.add_argument("--only", default="", metavar="TEXT", help="rows that hold this text")
         parser.add_argument("--outside", type=Path, metavar="FOLDER", help="holds the files that others published")
+        add_arguments(parser)
         self.arguments = args = parser.parse_args()
         self.folder = args.folder.absolute()
         self.only = args.only
@@ -70,6 +71,14 @@ class Workbench:
             str(self.folder / n) for n in ("minari", "home")
         )
         os.environ["OMP_NUM_THREADS"] = "1"
+
+    def has_store(self, dataset_id: str) -> bool:
+        return (self.folder / "home/stores" / dataset_id.replace("/", "+")).exists()
+
+    def outside(self, name: str) -> Path:
+        """A file that others published."""
+        matches = sorted(self.arguments.outside.rglob(name)) if self.arguments.outside else []
+        return matches[0] if matches else sys.exit(f"Pass --outside FOLDER, with {name} somewhere below it.")
 
     def dataset(self, name: str) -> str:
         with file_lock(self.folder / "locks" / name):
@@ -93,5 +102,6 @@ class Workbench:
                 offline_rl("finetune", self.run(dataset, first, seed), *second.split(), "--out", path)
             else:
                 source = ["--dataset", self.dataset(dataset)] if dataset else []
-                offline_rl("train", *first.split(), *source, "--seed", seed, "--out", path)
+                preset = [] if "--preset" in first else ["--preset", "published"]
+                offline_rl("train", *first.split(), *preset, *source, "--seed", seed, "--out", path)
         return path
