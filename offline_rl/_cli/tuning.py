@@ -26,7 +26,7 @@ def tune(
         ),
     ],
     dataset: Annotated[str | None, typer.Option(metavar="ID", help="[default: mujoco/hopper/expert-v0]")] = None,
-    trials: Annotated[int, typer.Option(min=1, max=10_000, metavar="N", help="Raise it later to go on.")] = 16,
+    trials: Annotated[int, typer.Option(min=1, max=10_000, metavar="N", help="Raise it later to go on.")] = 12,
     steps: Steps = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Of the search and its runs.")] = 0,
     episodes: Annotated[
@@ -44,7 +44,7 @@ def tune(
     wandb: Wandb = None,
     as_json: Json = False,
 ) -> None:
-    """Search over algorithms and settings, starting from --preset auto, and name the run to use. Repeat to resume."""
+    """Search over algorithms and settings, starting from the preset auto, and name the run to use. Repeat to resume."""
     from offline_rl._settings.resolve import parse_overrides
     from offline_rl.api import tuning
 

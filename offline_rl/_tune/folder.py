@@ -83,6 +83,12 @@ class SearchFolder:
         kept = {key: earlier[key] for key in automatic if key in were_automatic or key not in recorded}
         return dataclasses.replace(space, start=Resolved(settings.model_copy(update=kept), automatic))
 
+    def earlier_episodes(self) -> dict[str, int]:
+        """A search goes on scoring its trials on as many episodes as it began with."""
+        journal = self.read_journal()
+        episodes = journal and journal.question.get("scoring", {}).get("eval_episodes")
+        return {"eval_episodes": episodes} if episodes else {}
+
     @contextlib.contextmanager
     def opened(self, question: dict[str, Any], automatic: dict[str, Any]) -> Iterator[Journal]:
         """Keep other searches out. A new search that is refused before its first run leaves nothing behind."""

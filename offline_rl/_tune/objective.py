@@ -25,6 +25,7 @@ from offline_rl._train.building import saved_policy
 from offline_rl._train.device import CPU, choose_threads, configure_torch
 from offline_rl._train.requirements import held_out_episodes
 
+TRIAL_EPISODES = 15
 CONFIRMATION_EPISODES = 20
 VERDICT_SHARE = 1 / 3
 FEWEST_EPISODES = 6
@@ -48,7 +49,7 @@ class EnvironmentObjective:
 
     def __init__(self, episodes: int) -> None:
         # The confirmation shares no episode with the search, or with a plain run.
-        self.search_settings = {"eval_episodes": 5, "eval_seed": 3_000_000, "eval_every": 10**12}
+        self.search_settings = {"eval_episodes": TRIAL_EPISODES, "eval_seed": 3_000_000, "eval_every": 10**12}
         self.confirmation_settings = {"eval_episodes": episodes, "eval_seed": 4_000_000, "eval_every": 10**12}
 
     def scores(self, runs: list[Run]) -> list[float]:

@@ -1,6 +1,11 @@
-"""The search strategy: short trials that Optuna proposes, and then the best of them at full length."""
+"""The search strategy: short trials, then the best of them at full length.
+
+A random point among ten settings is nearly always worse than `auto`. So the first trials each change one setting of
+the best trial so far, and Optuna proposes the rest, with those to learn from.
+"""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +21,9 @@ from offline_rl._tune.folder import Journal, SearchFolder, Trial, run_spec
 from offline_rl._tune.objective import Objective
 from offline_rl._tune.space import Space
 
-ROUND_SIZE = 8
+ROUND_SIZE = 4
+LOCAL_TRIALS = 12
+"""For each algorithm, so many trials change one setting at a time."""
 SHORT_SHARE = 1 / 3
 """A trial stops after this share of the updates."""
 PROMOTED_SHARE = 1 / 4
@@ -88,7 +95,7 @@ class Search:
         """Optuna's study is built anew from the journal, so an interrupted search proposes the same trials again."""
         trials = self.journal.trials
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        sampler = optuna.samplers.TPESampler(n_startup_trials=ROUND_SIZE, seed=(self.seed + len(trials)) % 2**32)
+        sampler = optuna.samplers.TPESampler(n_startup_trials=1, seed=(self.seed + len(trials)) % 2**32)
         study = optuna.create_study(direction="maximize", sampler=sampler)
         algorithms = CategoricalDistribution(list(self.spaces))
         for trial in trials:
@@ -99,9 +106,24 @@ class Search:
             study.add_trial(
                 optuna.trial.create_trial(params=trial.parameters, distributions=ranges, value=trial.score, state=state)
             )
-        for space in list(self.spaces.values())[len(trials) :]:
-            study.enqueue_trial({"algorithm": space.name} | _prefixed(space, space.first_values()))
+        for parameters in self._local_trials()[:count]:
+            study.enqueue_trial(parameters)
         return [self._suggest(study.ask()) for _ in range(count)]
+
+    def _local_trials(self) -> list[dict[str, Any]]:
+        """The next ones, with the algorithms taking turns: each `auto`, and then moves that have not been tried."""
+        queues = []
+        for space in self.spaces.values():
+            earlier = [trial for trial in self.journal.trials if trial.parameters["algorithm"] == space.name]
+            start = {"algorithm": space.name} | _prefixed(space, space.first_values())
+            scored = {number: trial.score for number, trial in enumerate(earlier)}
+            best = next((earlier[number].parameters for number in _best_first(scored)), start)
+            moves = [_prefixed(space, {key: value}) for key, value in space.moves()]
+            untried = [move for move in moves if not any(move.items() <= trial.parameters.items() for trial in earlier)]
+            queue = ([] if earlier else [start]) + [best | move for move in untried]
+            queues.append(list(enumerate(queue, len(earlier))))
+        in_turn = sorted(itertools.chain(*queues), key=lambda numbered: numbered[0])
+        return [parameters for number, parameters in in_turn if number < LOCAL_TRIALS]
 
     def _suggest(self, trial: optuna.Trial) -> Trial:
         space = self.spaces[trial.suggest_categorical("algorithm", list(self.spaces))]

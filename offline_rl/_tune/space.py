@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,6 +23,8 @@ Range = CategoricalDistribution | FloatDistribution | IntDistribution
 BEST_FRACTION = 0.25
 # How far each setting may move from its first value, as a factor either way.
 _FACTORS = {
+    "trust_radius": 6,
+    "return_weighting": 4,
     "inverse_temperature": 4,
     "conservative_weight": 10,
     "cloning_weight": 10,
@@ -31,6 +34,21 @@ _FACTORS = {
     "reward_scale": 4,
     "actor_learning_rate": 3,
 }
+_HIGHEST = {"target_update_rate": 1, "return_weighting": 10}
+# The first trials move these, in this order, after any that the user gave a range for.
+_MOST_TELLING = (
+    "trust_radius",
+    "cloning_weight",
+    "value_weight",
+    "actor_cloning_weight",
+    "discount",
+    "return_weighting",
+    "conservative_weight",
+    "inverse_temperature",
+    "n_step",
+    "expectile",
+    "best_fraction",
+)
 _NOT_SEARCHED = ("dataset", "seed", "steps", "algorithm", "validation_fraction")
 _SET_BY_THE_SEARCH = ("seed", "eval_episodes", "eval_seed", "eval_every", "keep_policies")
 
@@ -57,6 +75,13 @@ class Space:
     def first_values(self) -> dict[str, Any]:
         """Those of `auto` or, where the user's range leaves one out, a value from that range."""
         return {key: _nearest(allowed, getattr(self.start.settings, key)) for key, allowed in self.ranges.items()}
+
+    def moves(self) -> list[tuple[str, Any]]:
+        """Changes of one setting each from `first_values`, with the likeliest to matter first."""
+        first = self.first_values()
+        given = [key for key in self.given_ranges if key != "best_fraction"]
+        keys = dict.fromkeys(key for key in (*given, *_MOST_TELLING, *self.ranges) if key in self.ranges)
+        return [(key, value) for key in keys for value in _neighbours(self.ranges[key], first[key])]
 
     def described_ranges(self) -> list[str]:
         return [f"{key}={_described(allowed)}" for key, allowed in self.ranges.items()]
@@ -141,7 +166,7 @@ def _usual_ranges(start: Resolved) -> dict[str, Range]:
     for key, factor in _FACTORS.items():
         value = values.get(key)
         if isinstance(value, float) and value > 0:
-            highest = min(value * factor, 1) if key == "target_update_rate" else value * factor
+            highest = min(value * factor, _HIGHEST.get(key, math.inf))
             ranges[key] = FloatDistribution(value / factor, highest, log=True)
     if "discount" in values:
         horizons = (factor / (1 - values["discount"]) for factor in (0.5, 1, 2))
@@ -157,6 +182,19 @@ def _nearest(allowed: Range, value: Any) -> Any:
     if isinstance(allowed, CategoricalDistribution):
         return value if value in allowed.choices else allowed.choices[0]
     return min(max(value, allowed.low), allowed.high) if type(value) in (int, float) else allowed.low
+
+
+def _neighbours(allowed: Range, value: Any) -> list[Any]:
+    """The other choices, or the values halfway to each end of the range."""
+    if isinstance(allowed, CategoricalDistribution):
+        place = allowed.choices.index(value)
+        by_distance = sorted(enumerate(allowed.choices), key=lambda choice: abs(choice[0] - place))
+        return [choice for _, choice in by_distance[1:]]
+    ends = (allowed.high, allowed.low)
+    halfway = [math.sqrt(value * end) if allowed.log else (value + end) / 2 for end in ends]
+    if isinstance(allowed, IntDistribution):
+        halfway = [math.ceil(halfway[0]), math.floor(halfway[1])]
+    return [other for other in halfway if not math.isclose(other, value)]
 
 
 def _described(allowed: Range) -> str:

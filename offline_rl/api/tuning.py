@@ -26,7 +26,7 @@ def tune(
     algorithm: str | type | Iterable[str | type],
     dataset: Any = None,
     *,
-    trials: int = 16,
+    trials: int = 12,
     seed: int = 0,
     episodes: int | None = None,
     offline: bool = False,
@@ -71,6 +71,8 @@ def tune(
     for start in starts:
         require_trainable(start, store.manifest)
     objective = choose_objective(store, starts, seed, episodes, offline, folder.has_legacy_split())
+    if objective.search_settings["eval_episodes"]:
+        objective.search_settings |= folder.earlier_episodes()
     cloning = baselines(spaces[0].start)
     question = {
         "data": store.manifest.fingerprint,

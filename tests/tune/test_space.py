@@ -1,3 +1,5 @@
+import pytest
+
 from offline_rl._launch.grid import find_algorithms
 from offline_rl._tune.space import make_spaces
 from tests.support.datasets import record_random
@@ -11,6 +13,11 @@ def space_of(**overrides):
 def test_list_gives_choices_and_two_dots_a_range():
     ranges = space_of(n_step=[2, 4], expectile="0.6..0.8").described_ranges()
     assert {"n_step=2,4", "expectile=0.6..0.8"} <= set(ranges)
+
+
+def test_first_moves_change_the_users_settings_halfway_to_each_end():
+    moves = space_of(expectile="0.6..0.8", activation=["relu", "tanh"]).moves()
+    assert moves[:3] == [("expectile", pytest.approx(0.75)), ("expectile", pytest.approx(0.65)), ("activation", "tanh")]
 
 
 def test_users_choice_is_trained_as_written():

@@ -55,7 +55,7 @@ def test_search_goes_from_auto_through_short_trials_to_fresh_seeds(cli, cartpole
     assert names[-2:] == ["BC", "BC on the best episodes"]
     assert sorted(run.settings.seed for run in confirming) == sorted([1, 2, 3] * len(names))
     assert {run.settings.eval_seed for run in confirming}.isdisjoint(run.settings.eval_seed for run in short + full)
-    assert result["environment_episodes"] == 5 * len(short + full) + 2 * len(confirming)
+    assert result["environment_episodes"] == 15 * len(short + full) + 2 * len(confirming)
     assert result["score"] == max(row["score"] for row in result["confirmation"])
 
     repeated = cli(*command).ok()
