@@ -1,4 +1,4 @@
-"""How good a policy `--preset auto` gives on twelve datasets, beside two baselines.
+"""How good a policy the defaults give on twelve small datasets, beside two baselines.
 
 python benchmarks/suite.py --folder runs/suite --outside FOLDER
 """
@@ -14,9 +14,7 @@ from offline_rl._report.statistics import estimate, mean
 SEEDS = "1-3"
 EPISODES = 20
 CAP = 110
-METHODS = {"BC": "bc", "BC, best quarter": "bc best_fraction=0.25", "CQL": "cql", "IQL": "iql", "FQL": "fql"}
-DISCRETE = {"CartPole-v1"}
-CONTINUOUS_ONLY = {"FQL"}
+METHODS = {"BC": "bc", "BC, best quarter": "bc best_fraction=0.25", "CQL": "cql", "IQL": "iql"}
 STUDENT_T = 4.303  # The 97.5% point, with two degrees of freedom.
 
 
@@ -33,12 +31,8 @@ def trained(bench: Workbench, dataset: Dataset, method: str) -> list[dict]:
     """Evaluating only at the end changes nothing that a run learns."""
     folder = bench.folder / "suite" / dataset.name.replace("/", "-") / METHODS[method].replace(" ", "_")
     protocol = f"eval_episodes={EPISODES}", f"eval_seed={FRESH_SEED}", "eval_every=1e9"
-    words = *METHODS[method].split(), "--dataset", dataset.name, "--preset", "auto", *protocol
+    words = *METHODS[method].split(), "--dataset", dataset.name, *protocol
     return kept(folder / "results.json", lambda: offline_rl("train", *words, "--seeds", SEEDS, "--out", folder))
-
-
-def fits(method: str, dataset: Dataset) -> bool:
-    return not (method in CONTINUOUS_ONLY and dataset.environment in DISCRETE)
 
 
 def over_seeds(scores: list[float]) -> str:
@@ -52,7 +46,7 @@ def over_datasets(scores: list[list[float]]) -> str:
 
 def main() -> None:
     bench = Workbench(__doc__)
-    cells = [(d, method) for d in SUITE for method in METHODS if fits(method, d) and bench.only in f"{d.name} {method}"]
+    cells = [(d, method) for d in SUITE for method in METHODS if bench.only in f"{d.name} {method}"]
     datasets, methods = (list(dict.fromkeys(cell[side] for cell in cells)) for side in (0, 1))
     for dataset in datasets:
         prepare(bench, dataset)

@@ -2,7 +2,8 @@
 #   offline-rl submit mujoco --cluster gpu
 #   offline-rl report runs/mujoco
 # The settings are the published ones for D4RL's sets. They were not tuned on Minari's, which hold other data.
-format_version: 1
+format_version: 2
+presets: [published]
 datasets:
   - mujoco/halfcheetah/simple-v0
   - mujoco/halfcheetah/medium-v0

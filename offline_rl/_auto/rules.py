@@ -1,24 +1,42 @@
-"""What the preset `auto` chooses, and why. `docs/auto.md` explains the rules, and `benchmarks/suite.py` scores them."""
+"""What the preset `auto` chooses, and why. `docs/auto.md` explains the rules, and `benchmarks/d4rl.py` scores them.
 
+No rule sorts logs into kinds. Each weight is a continuous function of what the survey measured.
+"""
+
+import inspect
 import math
 from typing import Any, NamedTuple
 
+from offline_rl._auto.batch_use import BatchUse
 from offline_rl._auto.survey import Survey
 from offline_rl._settings.registry import RegisteredAlgorithm
+from offline_rl._settings.resolve import preset_values
 
-ROWS_AN_UPDATE = 50
+STEPS_PER_ROOT_ROW = 30
 FEWEST_STEPS = 4000
-MOST_STEPS = 20_000
-FLOW_FACTOR = 4
+MOST_STEPS = 30_000
+MOST_WIDE_STEPS = 15_000
+FLOW_FACTOR = 2
 USUAL_HORIZON = 100
 SHORTEST_HORIZON = 10
-LONGEST_HORIZON = 500
-SPARSE_SHARE = 0.9
+LONGEST_HORIZON = 333
 TARGET_RATE = 0.05
 VALUE_SIZE = 30
-FEWEST_EPISODES = 50
-FEWEST_ROWS = 20_000
+LEAST_RADIUS = 0.7
+GUIDED_RADIUS = 1.7
+UNGUIDED_RADIUS = 4
+AMPLE_SHORTFALL = 0.2
+AMPLE_EPISODES = 100
+AMPLE_ROWS = 40_000
+RETURN_WEIGHTING = 1.5
+SIZED_BY_QUICK = frozenset({"sacn", "edac", "dt", "gcbc", "gciql", "dreamer", "efficientzero"})
+"""These share too little with the others for the rules, and take the sizes of the preset `quick`."""
+QUICK_ROWS = 200_000
+MOST_QUICK_FACTOR = 3
 _OUR_SETTINGS = "offline_rl.algorithms.", "offline_rl._settings.schema"
+# Whoever sets one of these wants the algorithm's own actor.
+_OF_THE_OWN_ACTOR = {"cloning_weight", "warm_start_steps", "soft_backup", "initial_entropy_weight"}
+_OF_THE_TRUST_REGION = {"trust_region", "trust_radius", "return_weighting"}
 
 
 class Choice(NamedTuple):
@@ -26,55 +44,67 @@ class Choice(NamedTuple):
     reason: str
 
 
-class Closeness(NamedTuple):
-    """How closely to follow the logged actions, in each algorithm's terms."""
+def choices_for(entry: RegisteredAlgorithm, survey: Survey, given: dict[str, Any], use: BatchUse) -> list[Choice]:
+    """`given` has the values that later layers set, some of which the rules build on."""
+    keys = _open_keys(entry, survey.discrete)
+    if use.replaced:
+        keys -= {"n_step", "bounded_targets", "return_weighting"}  # All are made from the logged rewards.
+    wants_own_actor = use.skips_trust_region or any(given.get(key) for key in _OF_THE_OWN_ACTOR)
+    if "trust_region" in keys and given.get("trust_region", not wants_own_actor):
+        keys -= _OF_THE_OWN_ACTOR
+    else:
+        keys -= _OF_THE_TRUST_REGION
 
-    inverse_temperature: float
-    value_weight: float
-    """Of Q over its size, against the mean squared distance to the logged action."""
-    conservative_weight: float
-    distillation_weight: float
-
-
-CLONING = Closeness(0.1, 0.01, 0.3, 100)
-CLOSELY = Closeness(0.3, 1, 0.3, 1)
-MODERATELY = Closeness(1, 3, 0.3, 0.03)
-FREELY = Closeness(2, 300, 0.1, 0.003)
-
-
-def choices_for(entry: RegisteredAlgorithm, survey: Survey, replaces_rewards: bool = False) -> list[Choice]:
-    """Only for the settings that this algorithm uses. One that a user's class adds may share a name with ours."""
-    kind = entry.settings_class
-    idle = kind.model_construct(**kind.default_values()).unused(survey.discrete, online=False)
-    ours = (group for group in kind.__mro__ if group.__module__.startswith(_OUR_SETTINGS))
-    keys = {key for group in ours for key in getattr(group, "model_fields", ())} - idle
-    keys &= kind.model_fields.keys()  # A subclass may have dropped a setting of its groups.
-    keys -= set() if hasattr(entry.algorithm, "td_target") else {"bounded_targets"}
-    horizon, why = _horizon(survey)
-    discount = round(1 - 1 / horizon, 3)
-    choices = [
-        _size(survey, has_flow="flow_steps" in keys),
-        Choice({"discount": discount}, why),
-        _backups(survey, in_sample=entry.family == "iql"),
-        _critics(survey, discount),
-        _closeness(survey),
-        _shortcuts(),
-    ]
-    if replaces_rewards:
-        keys -= {"n_step", "bounded_targets"}  # Both are made from the logged rewards.
+    if entry.family in SIZED_BY_QUICK:
+        choices = [_quick_size(entry, survey, given)]
+    else:
+        horizon, why = _horizon(survey)
+        discount = round(1 - 1 / horizon, 3)
+        choices = [
+            _size(survey, has_flow="flow_steps" in keys),
+            Choice({"discount": discount}, why),
+            _backups(survey, in_sample=entry.family == "iql"),
+            _critics(survey, given.get("discount", discount)),
+            _distance_from_log(survey, has_trust_region="trust_region" in keys),
+            _light_penalty(survey),
+        ]
+    steps = given.get("steps", choices[0].values["steps"])
+    choices[0].values.update(log_every=max(steps // 20, 1), eval_every=max(steps // 4, FEWEST_STEPS // 4))
     kept = (Choice({key: value for key, value in values.items() if key in keys}, reason) for values, reason in choices)
     return [choice for choice in kept if choice.values]
 
 
+def _open_keys(entry: RegisteredAlgorithm, discrete: bool) -> set[str]:
+    """The built-in settings that this algorithm uses, and to which a user's class gives no default of its own."""
+    kind = entry.settings_class
+    keys = set(kind.model_fields)
+    inherited: set[str] = set()
+    for group in kind.__mro__:
+        if group.__module__.startswith(_OUR_SETTINGS):
+            inherited.update(getattr(group, "model_fields", ()))
+        else:
+            keys -= _declared_by(group)
+    defaults: dict[str, Any] = kind.default_values() | {"trust_region": True}
+    idle = kind.model_construct(**defaults).unused(discrete, online=False)
+    idle -= set() if discrete else _OF_THE_OWN_ACTOR
+    if not hasattr(entry.algorithm, "td_target"):
+        idle.add("bounded_targets")
+    return (keys & inherited) - idle
+
+
+def _declared_by(group: type) -> set[str]:
+    return {*inspect.get_annotations(group), *vars(group).get("DEFAULTS", ())}
+
+
 def _size(survey: Survey, has_flow: bool) -> Choice:
     """A flow takes longer than a plain actor to become as exact as the log."""
-    steps = min(max(round(survey.transitions / ROWS_AN_UPDATE, -3), FEWEST_STEPS), MOST_STEPS)
-    needs_room = steps > 5000 or (survey.inputs > 32 and survey.transitions >= FEWEST_ROWS)
+    needs_room = survey.transitions > 275_000 or (survey.inputs > 32 and survey.transitions >= 20_000)
     width = 256 if survey.inputs > 128 else 128 if needs_room else 64
-    steps = int(min(steps * (FLOW_FACTOR if has_flow else 1), MOST_STEPS * 3 // 4 if width == 256 else MOST_STEPS))
+    steps = max(round(STEPS_PER_ROOT_ROW * math.sqrt(survey.transitions), -3), FEWEST_STEPS)
+    steps = min(steps * (FLOW_FACTOR if has_flow else 1), MOST_WIDE_STEPS if width == 256 else MOST_STEPS)
     actor_rate, critic_rate = (3e-4, 3e-4) if survey.has_images else (2e-3 if width == 64 else 1e-3, 1e-3)
     values = {
-        "steps": steps,
+        "steps": int(steps),
         "hidden_width": width,
         "batch_size": 64 if survey.has_images else 256,
         "actor_layers": 2,
@@ -83,34 +113,42 @@ def _size(survey: Survey, has_flow: bool) -> Choice:
         "critic_learning_rate": critic_rate,
         "cosine_schedule": True,
         "normalize_observations": True,
-        "log_every": steps // 20,
-        "eval_every": steps // 4,
     }
     return Choice(values, f"Sized for {survey.transitions:,} transitions of {survey.inputs:,} numbers each.")
 
 
+def _quick_size(entry: RegisteredAlgorithm, survey: Survey, given: dict[str, Any]) -> Choice:
+    values = preset_values(entry, "quick")
+    if "sequence_length" in given:
+        values.pop("imagination_starts", None)  # It must not be longer.
+    factor = min(max(math.sqrt(survey.transitions / QUICK_ROWS), 1), MOST_QUICK_FACTOR)
+    values["steps"] = int(round(int(values["steps"]) * factor, -2))
+    return Choice(values, f"Sized for {survey.transitions:,} transitions, from the preset quick.")
+
+
 def _horizon(survey: Survey) -> tuple[float, str]:
-    length = f"episodes last about {survey.length:,.0f} steps"
-    if SPARSE_SHARE < survey.usual_reward_share < 1 and survey.length > 2 * USUAL_HORIZON:
-        horizon = min(survey.length / 2, LONGEST_HORIZON)
-        return horizon, f"Rewards are sparse and {length}, so values look {horizon:,.0f} steps ahead."
-    if survey.terminated_share < 0.5 and survey.length < USUAL_HORIZON:
-        horizon = max(survey.length, SHORTEST_HORIZON)
-        return horizon, f"The {length} and are cut off, so values look {horizon:,.0f} steps ahead."
-    return USUAL_HORIZON, f"The {length}, and values look the usual {USUAL_HORIZON} ahead."
+    """Values must see a termination coming, and must reach back from a rare reward."""
+    ends = min(5 * survey.terminated_share, 1)
+    rarity = min(max(2.5 * survey.usual_reward_share - 1.25, 0), 1) if survey.usual_reward_share < 1 else 0
+    if_cut_off = min(max(survey.length, SHORTEST_HORIZON), USUAL_HORIZON)
+    if_ending = min(max(survey.length, USUAL_HORIZON), LONGEST_HORIZON)
+    if_sparse = min(max(2 * survey.length, USUAL_HORIZON), LONGEST_HORIZON)
+    horizon = if_cut_off + max(ends * (if_ending - if_cut_off), rarity * (if_sparse - if_cut_off))
+    return horizon, (
+        f"Episodes last about {survey.length:,.0f} steps, {survey.terminated_share:.0%} of them terminate, and "
+        f"{survey.usual_reward_share:.0%} of steps earn the same reward, so values look {horizon:,.0f} steps ahead."
+    )
 
 
 def _backups(survey: Survey, in_sample: bool) -> Choice:
     """Values that are `in_sample`, as IQL's, are those of logged actions anyway, and can follow the log for longer."""
-    values = {"n_step": 10 if in_sample else 5, "target_update_rate": TARGET_RATE, "target_update_every": 1}
-    if survey.is_random and survey.discrete and not in_sample:
-        reason = "The logged actions look random, but after one step alone, safe choices would all be worth the same."
-        return Choice(values | {"n_step": 3}, reason)
-    if survey.is_random:
-        reason = "The logged actions look random, so what followed them says little of a good policy."
-        return Choice(values | {"n_step": 1}, reason)
-    share = f"{survey.predictability:.0%}"
-    return Choice(values, f"The observation explains {share} of the action, so logged steps can carry values far back.")
+    most = 10 if in_sample else 5
+    # After one step alone, all safe choices are worth the same, and a greedy policy picks by the critic's error.
+    fewest = 3 if survey.discrete and not in_sample else 1
+    n_step = round(most - (most - fewest) * survey.coverage**8)
+    values = {"n_step": n_step, "target_update_rate": TARGET_RATE, "target_update_every": 1}
+    reason = f"The observation explains {survey.predictability:.0%} of the action. Random actions need short backups."
+    return Choice(values, reason)
 
 
 def _critics(survey: Survey, discount: float) -> Choice:
@@ -122,41 +160,40 @@ def _critics(survey: Survey, discount: float) -> Choice:
     )
 
 
-def _closeness(survey: Survey) -> Choice:
-    spread = f"Returns vary by {survey.return_spread:.0%} of their size"
-    if survey.episodes < FEWEST_EPISODES and survey.transitions < FEWEST_ROWS and not survey.is_random:
-        level = CLONING
-        reason = f"{survey.episodes} episodes are too few to trust a critic: all but clone the log."
-    elif survey.is_random:
-        level = FREELY
-        reason = "Every action was tried everywhere: follow the critic, not the log."
-    elif survey.is_deterministic:
-        level = CLOSELY
-        reason = "The log hardly shows what other actions do: follow it closely."
-    elif survey.is_narrow:
-        level = CLOSELY
-        reason = f"{spread}, as with one policy: follow the log closely."
-    else:
-        level = MODERATELY
-        reason = f"{spread}: prefer the log's better actions, and stay among them."
+def _distance_from_log(survey: Survey, has_trust_region: bool) -> Choice:
+    """There is room to improve as far as good episodes fall short of the best, and few episodes show little."""
+    room = max(min(survey.shortfall / AMPLE_SHORTFALL, 1), survey.coverage**4)
+    evidence = min(max(survey.episodes / AMPLE_EPISODES, survey.transitions / AMPLE_ROWS), 1)
+    # Where the best episodes owe their place to luck, imitating them gains nothing, and only the critics can help.
+    luck = max(1 - survey.persistence, survey.coverage**8)
+    most = GUIDED_RADIUS + (UNGUIDED_RADIUS - GUIDED_RADIUS) * luck
+    radius = _rounded((LEAST_RADIUS + (most - LEAST_RADIUS) * room) * evidence**2)
+    # An actor with no trust region gets a fixed weight of Q against cloning, which grows with the same measures.
+    value_weight = _rounded(radius * (1 + 99 * survey.coverage**8))
     values = {
+        "trust_region": True,
+        "trust_radius": radius,
+        "return_weighting": round(RETURN_WEIGHTING * evidence * survey.persistence, 2),
         "normalize_advantages": True,
-        "inverse_temperature": level.inverse_temperature,
+        "inverse_temperature": _rounded(0.3 * evidence if has_trust_region else min(value_weight / 3, 2)),
         "expectile": 0.7,
-        "conservative_weight": level.conservative_weight,
-        "cloning_weight": _rounded(VALUE_SIZE / level.value_weight),
+        "cloning_weight": _rounded(VALUE_SIZE / value_weight),
         "initial_entropy_weight": 0.03,
-        "value_weight": level.value_weight,
+        "value_weight": value_weight,
         "normalize_q": True,
-        "distillation_weight": level.distillation_weight,
-        "actor_cloning_weight": _rounded(1 / (level.value_weight * survey.action_size)),
+        "distillation_weight": _rounded(min(max(value_weight**-2, 0.003), 100)),
+        "actor_cloning_weight": _rounded(1 / (value_weight * survey.action_size)),
     }
-    return Choice(values, reason)
+    reason = f"In {survey.episodes:,} episodes, a good one falls {survey.shortfall:.0%} short of the best"
+    if has_trust_region:
+        return Choice(values, f"{reason}. The actor imitates the better ones, and moves their actions uphill on Q.")
+    return Choice(values, f"{reason}, which sets how far to leave the log.")
 
 
-def _shortcuts() -> Choice:
-    values = {"proposals": 2, "penalty_fraction": 0.25, "penalty_draws": 1}
-    return Choice(values, "With the cloning term, a rough estimate of the penalty is enough.")
+def _light_penalty(survey: Survey) -> Choice:
+    weight = _rounded(0.3 - 0.2 * survey.coverage**4)
+    values = {"conservative_weight": weight, "proposals": 2, "penalty_fraction": 0.125, "penalty_draws": 1}
+    return Choice(values, "The policy already stays near the log, so a light and rough penalty is enough.")
 
 
 def _rounded(value: float, digits: int = 2) -> float:

@@ -15,11 +15,8 @@ MOST_INPUTS = 256
 MOST_IMAGE_ROWS = 1000
 MOST_REWARDS = 2**22
 MOST_CODES = 64
-# Actions count as random below this predictability, and above this variety.
-RANDOM_PREDICTABILITY = 0.1
-RANDOM_VARIETY = 0.5
-LEAST_VARIETY = 0.05
-LEAST_RETURN_SPREAD = 0.25
+# With a weak ridge alone, a few rows of a rarely active feature can outweigh all that the regression explains.
+RIDGES = (0.01, 3, 100)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +34,10 @@ class Survey:
     """The standard deviation of the rest, over that of uniformly random actions."""
     return_spread: float
     """The standard deviation of the episodes' returns, over their mean size. Both count from `reward_zero`."""
+    shortfall: float
+    """How far the return of a good episode, at the third quartile, lies below the best, as a share of their size."""
+    persistence: float
+    """How well an episode's first half predicts its second half's reward. Skill lasts, and luck does not."""
     reward_zero: float
     """The reward that counts as nothing. It is 0 wherever that matters to the task."""
     length: float
@@ -49,17 +50,9 @@ class Survey:
     lengths: np.ndarray = dataclasses.field(repr=False)
 
     @property
-    def is_random(self) -> bool:
-        return self.predictability < RANDOM_PREDICTABILITY and self.action_variety > RANDOM_VARIETY
-
-    @property
-    def is_deterministic(self) -> bool:
-        return self.action_variety < LEAST_VARIETY
-
-    @property
-    def is_narrow(self) -> bool:
-        """Whether it looks like the work of one policy."""
-        return not self.is_random and self.return_spread < LEAST_RETURN_SPREAD
+    def coverage(self) -> float:
+        """1 if actions are uniform whatever the state, and near 0 if they follow from it or hardly vary."""
+        return min(self.action_variety**2, 1) * (1 - self.predictability)
 
     def value_size(self, discount: float) -> float:
         """The root mean square of the discounted returns to go."""
@@ -96,7 +89,8 @@ def _measured(store: Store) -> Survey:
     ordered = np.sort(lengths)
     first_lengths = np.diff(np.unique(np.append(0, lengths.cumsum()).clip(max=MOST_REWARDS)))
     rewards = store.rewards()[: int(first_lengths.sum())].astype(float)
-    zero = _reward_zero(rewards) if np.all(steps[terminated] == steps.max()) else 0.0
+    ends_early = np.any(steps[terminated] < steps.max())
+    zero = 0.0 if ends_early else _reward_zero(rewards)
     returns = store.array("episodes/return") - zero * steps
     return Survey(
         transitions=dataset.transitions,
@@ -108,6 +102,8 @@ def _measured(store: Store) -> Survey:
         predictability=1 - left / total if total else 1,
         action_variety=math.sqrt(left / uniform_variance) if uniform_variance else 0,
         return_spread=float(returns.std() / (np.abs(returns).mean() or 1)),
+        shortfall=_shortfall(returns if ends_early else returns / steps, lengths),
+        persistence=1.0 if ends_early else _persistence(rewards, first_lengths),
         reward_zero=zero,
         length=float(ordered[ordered.cumsum().searchsorted(ordered.sum() / 2)]),
         terminated_share=float(terminated.mean()),
@@ -115,6 +111,24 @@ def _measured(store: Store) -> Survey:
         rewards=rewards - zero,
         lengths=first_lengths,
     )
+
+
+def _shortfall(returns: np.ndarray, lengths: np.ndarray) -> float:
+    good, best = np.quantile(returns, [0.75, 0.99], weights=lengths, method="inverted_cdf")
+    size = max(abs(good), abs(best))
+    return float(min((best - good) / size, 1)) if size else 0.0
+
+
+def _persistence(rewards: np.ndarray, lengths: np.ndarray) -> float:
+    """The correlation of the halves' mean rewards over episodes, or 0 where it is negative or unknown."""
+    sums = np.append(0, (rewards - rewards.mean()).cumsum())
+    ends = lengths.cumsum()[lengths > 1]
+    halves = lengths[lengths > 1] // 2
+    first = (sums[ends - halves] - sums[ends - 2 * halves]) / halves
+    second = (sums[ends] - sums[ends - halves]) / halves
+    if len(halves) < 3 or min(first.std(), second.std()) <= 1e-6 * rewards.std():
+        return 0.0
+    return max(float(np.corrcoef(first, second)[0, 1]), 0)
 
 
 def _reward_zero(rewards: np.ndarray) -> float:
@@ -173,7 +187,12 @@ def _unexplained(inputs: np.ndarray, targets: np.ndarray, random: np.random.Gene
     size = min(FEATURES, len(inputs) // 10)
     hidden = inputs @ random.normal(size=(inputs.shape[1], size)) / math.sqrt(inputs.shape[1])
     features = np.hstack([inputs, np.maximum(hidden + random.normal(size=size), 0), np.ones((len(inputs), 1))])
-    solved = np.linalg.solve(features.T @ features + 1e-2 * np.eye(features.shape[1]), features.T)
+    errors = [_leave_one_out_error(features, targets, ridge) for ridge in RIDGES]
+    return min(*errors, total), total
+
+
+def _leave_one_out_error(features: np.ndarray, targets: np.ndarray, ridge: float) -> float:
+    solved = np.linalg.solve(features.T @ features + ridge * np.eye(features.shape[1]), features.T)
     leverage = np.einsum("ij,ji->i", features, solved)
     errors = (targets - features @ (solved @ targets)) / np.maximum(1 - leverage, 1e-6)[:, None]
-    return min(float(np.sum(errors**2)) / len(targets), total), total
+    return float(np.sum(errors**2)) / len(targets)

@@ -90,7 +90,7 @@ def _options(
 
     \b
     Try it with no network:
-      offline-rl train iql --dataset builtin/hopper/medium-v0 --preset auto
+      offline-rl train iql --dataset builtin/hopper/medium-v0
     """
 
 

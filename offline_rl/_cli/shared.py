@@ -11,7 +11,7 @@ from offline_rl._core.console import printable
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings; these win over all.")]
 Presets = Annotated[
-    list[str] | None, typer.Option("--preset", help="A named set of settings, such as auto or quick. Repeatable.")
+    list[str] | None, typer.Option("--preset", help="Named settings, such as published, in place of auto. Repeatable.")
 ]
 Config = Annotated[Path | None, typer.Option(help="A YAML file of settings, applied after the presets.")]
 Steps = Annotated[str | None, typer.Option(metavar="N", help="Updates to train for.")]

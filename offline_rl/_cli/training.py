@@ -129,7 +129,7 @@ def settings(
     from offline_rl._auto.preset import resolve_on_data
     from offline_rl._settings.resolve import parse_overrides
 
-    resolved, _ = resolve_on_data(algorithm, parse_overrides(overrides or []), presets or [], config)
+    resolved, _ = resolve_on_data(algorithm, parse_overrides(overrides or []), presets or [], config, listing=True)
     values = resolved.model_dump(mode="json")
     text = ""
     for key, field in type(resolved).model_fields.items():

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 else:
     Batch = Any  # Importing TensorDict takes a second, which reading an algorithm's settings can do without.
 
-Field = Literal["next", "done", "next_action", "return_to_go", "episode_return_to_go", "step_count", "reward"]
+Field = Literal[
+    "next", "done", "next_action", "return_to_go", "episode_return_to_go", "return_score", "step_count", "reward"
+]
 Rows = dict[str, Tensor]
 """A batch before it is nested: a name such as `next.reward` for each tensor."""
 

@@ -14,7 +14,7 @@ from offline_rl._core.errors import OfflineRLError
 from offline_rl._runs.methods import NamedMethod
 from offline_rl._runs.run import short_name
 from offline_rl._settings.registry import BUILT_IN, RegisteredAlgorithm, find_algorithm
-from offline_rl._settings.resolve import resolve
+from offline_rl._settings.resolve import AUTO, PUBLISHED, resolve
 from offline_rl._settings.schema import OPERATIONAL, Settings, as_text
 
 MAX_RUNS = 10_000
@@ -44,8 +44,15 @@ def expand(
         axes = [choices[key] for key in keys]
         require_few_runs(len(specs) + math.prod(map(len, axes)))
         varying = {setting_name(key) for key in keys if len(choices[key]) > 1} - {"seed", "dataset", "env"}
+        # A mistake in any value is named before `auto` fetches a dataset.
+        first = {key: choices[key][0] for key in keys}
+        plain_presets = [preset for preset in its_presets if preset.lower() not in (AUTO, PUBLISHED)]
+        for key in keys:
+            for value in choices[key][1:]:
+                resolve_on_data(entry, first | {key: value}, plain_presets, config, auto_by_default=False)
         for values in itertools.product(*axes):
-            settings, automatic = resolve_on_data(entry, dict(zip(keys, values, strict=True)), its_presets, config)
+            given = dict(zip(keys, values, strict=True))
+            settings, automatic = resolve_on_data(entry, given, its_presets, config, auto_by_default=not presets)
             parts = [f"{key}={as_text(value)}" for key, value in settings if key in varying]
             name = run_name(settings.algorithm, settings, parts)
             specs.setdefault(identity(settings), RunSpec(name, settings, None, automatic))

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from offline_rl._auto.advice import warn_of_recipe
 from offline_rl._core.console import note, warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.files import new_folders, write_all
@@ -69,7 +68,6 @@ def _make_ready(planned: PlannedRun, dataset: Manifest, undo: contextlib.ExitSta
     if planned.existing:
         run = Run.open(planned.path)  # Opened afresh, so that the plan keeps the settings that it found.
     else:
-        warn_of_recipe(spec.settings, dataset, spec.automatic)
         run = Run.create(planned.path, spec.settings, dataset, automatic=spec.automatic)
         undo.callback(shutil.rmtree, planned.path, ignore_errors=True)
     if spec.method and spec.method != read_method(run):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from offline_rl._auto.preset import Resolved, resolve_on_data
-from offline_rl._core.console import warn
+from offline_rl._core.console import note, warn
 from offline_rl._core.errors import OfflineRLError, check_format_version, did_you_mean
 from offline_rl._core.paths import bundled
 from offline_rl._core.yaml_files import normal_key, read_yaml
@@ -18,7 +18,7 @@ from offline_rl._schema.dataset_ids import checked_id
 from offline_rl._settings.registry import SETTINGS, RegisteredAlgorithm, find_algorithm
 from offline_rl._settings.resolve import COMMAND_LINE, resolve
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_NAME_LENGTH = 100
 _STUDY_KEYS = ("format_version", "datasets", "seeds", "presets", "settings", "methods")
 _METHOD_KEYS = ("algorithm", "presets", "settings", "tuned")
@@ -48,6 +48,7 @@ class Study:
     seeds: list[str]
     layer: Layer
     methods: list[StudyMethod]
+    version: int
 
 
 def study_path(given: object) -> Path | None:
@@ -86,10 +87,19 @@ def expand(study: Study, overrides: Mapping[str, Any], presets: Sequence[str]) -
     shared = _by_algorithm(study.layer, entries)
     given = _by_algorithm(command_line, entries)
 
+    has_shared_presets = bool(study.layer.presets or presets)
+    auto_by_default = study.version > 1 and not has_shared_presets
+    if study.version == 1 and not (has_shared_presets or all(method.layer.presets for method in study.methods)):
+        note(
+            "Methods with no preset keep their published defaults. In a study with `format_version: 2`, they get auto."
+        )
+
     specs: dict[tuple[str, str], grid.RunSpec] = {}
     for method in study.methods:
         for dataset in datasets:
-            resolved, named = _resolve_method(method, dataset, shared[method.entry], given[method.entry])
+            resolved, named = _resolve_method(
+                method, dataset, shared[method.entry], given[method.entry], auto_by_default
+            )
             for seed in seeds:
                 settings = resolve(method.entry, resolved.settings.model_dump() | {"seed": seed}, given="in the seeds")
                 name = grid.run_name(_folder_name(method.name) or method.entry.name, settings)
@@ -105,14 +115,18 @@ def _by_algorithm(layer: Layer, entries: Sequence[RegisteredAlgorithm]) -> dict[
     }
 
 
-def _resolve_method(method: StudyMethod, dataset: str, shared: Layer, given: Layer) -> tuple[Resolved, NamedMethod]:
+def _resolve_method(
+    method: StudyMethod, dataset: str, shared: Layer, given: Layer, auto_by_default: bool
+) -> tuple[Resolved, NamedMethod]:
     """A method's settings on one dataset, and its name with the values that hold for that dataset alone."""
 
     def stack(*layers: Layer) -> Resolved:
         layers = (shared, method.layer, *layers)
         presets = [preset for layer in layers for preset in layer.presets]
         later = [(layer.origin, layer.settings) for layer in layers]
-        return resolve_on_data(method.entry, {"dataset": dataset}, presets, later=later)
+        return resolve_on_data(
+            method.entry, {"dataset": dataset}, presets, later=later, auto_by_default=auto_by_default
+        )
 
     tuning = method.tuned.get(dataset)
     if not tuning:
@@ -133,8 +147,8 @@ def read_study(path: Path) -> Study:
     values = _mapping(read_yaml(path), str(path))
     version = values.get("format_version") or "1"
     check_format_version(path, version, FORMAT_VERSION)
-    if version != "1":
-        raise OfflineRLError(f"format_version {origin} is {version!r}. Write {FORMAT_VERSION}, or leave it out.")
+    if version not in ("1", "2"):
+        raise OfflineRLError(f"format_version {origin} is {version!r}. Write {FORMAT_VERSION}.")
     _require_known_keys(values, _STUDY_KEYS, origin)
     for key, example in {"datasets": "[mujoco/hopper/medium-v0]", "methods": "{IQL: {algorithm: iql}}"}.items():
         if not values.get(key):
@@ -143,7 +157,8 @@ def read_study(path: Path) -> Study:
     seeds = grid.parse_seeds(",".join(_words(values.get("seeds", "0"), f"`seeds` {origin}")))
     written_methods = _mapping(values["methods"], f"`methods` {origin}", key=str.strip)
     methods = [_read_method(name, written, datasets, path) for name, written in written_methods.items()]
-    return Study(datasets, seeds, _layer(origin, values.get("presets"), values.get("settings")), methods)
+    shared = _layer(origin, values.get("presets"), values.get("settings"))
+    return Study(datasets, seeds, shared, methods, version=int(version))
 
 
 def _read_method(name: str, written: Any, datasets: Sequence[str], path: Path) -> StudyMethod:

@@ -44,3 +44,21 @@ def value_limits(rewards: Tensor, ends: Tensor, discount: Any) -> Tensor:
     """
     values = torch.where(ends, rewards, rewards / (1 - discount + 1e-12))
     return torch.stack([values.amin(dim=-1), values.amax(dim=-1)], dim=-1)
+
+
+def return_scores(rewards: Tensor, terminated: Tensor, bounds: Tensor) -> Tensor:
+    """For each row, the standard score of its episode's return among those of all rows.
+
+    Where no episode terminates early, its length is the logger's doing, so the mean reward stands in for the return.
+    """
+    lengths = bounds.diff()
+    ends_early = (terminated[bounds[1:] - 1] & (lengths < lengths.max())).any()
+    values = rewards.double()
+    sums = torch.segment_reduce(torch.where(ends_early, values, values - values[0]), "sum", lengths=lengths)
+    returns = torch.where(ends_early, sums, sums / lengths)
+    shares = lengths / len(rewards)
+    deviations = returns - (shares * returns).sum()
+    std = (shares * deviations.square()).sum().sqrt()
+    # Returns that differ only by rounding are equal.
+    scores = torch.where(std > 1e-6 * returns.abs().max(), deviations / std, 0)
+    return scores.to(torch.get_default_dtype()).repeat_interleave(lengths, output_size=len(rewards))

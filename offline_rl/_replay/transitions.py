@@ -12,7 +12,7 @@ from offline_rl._core.batch import BatchSpec, Goals, Rows
 from offline_rl._core.random import Random
 from offline_rl._policy.scalers import Scalers, image_layout
 from offline_rl._replay.columns import Columns
-from offline_rl._replay.returns import extreme_rewards, returns_to_go, value_limits
+from offline_rl._replay.returns import extreme_rewards, return_scores, returns_to_go, value_limits
 from offline_rl._schema.manifest import Manifest, Spread
 from offline_rl._schema.spaces import SpaceField
 from offline_rl._settings.schema import CriticSettings, Settings
@@ -41,6 +41,8 @@ class BatchOptions:
 
     @classmethod
     def of(cls, settings: Settings, dataset: Manifest, spec: BatchSpec, online: bool = False) -> "BatchOptions":
+        if getattr(settings, "trust_region", False) and "return_score" not in spec.fields:
+            spec = dataclasses.replace(spec, fields=(*spec.fields, "return_score"))
         settings = settings.group(CriticSettings)
         scale = _automatic_scale(dataset.returns) if settings.reward_scale == "auto" else float(settings.reward_scale)
         shift = settings.reward_shift - scale * settings.reward_zero
@@ -138,6 +140,8 @@ class Transitions:
         for name in RETURN_FIELDS:
             if name in spec.fields:
                 batch[name] = self.columns.take(self._returns(name), rows)[..., None]
+        if "return_score" in spec.fields:
+            batch["return_score"] = self._return_scores(rows)[..., None]
         if "step_count" in spec.fields:
             batch["step_count"] = (rows - self.columns.first_rows(rows))[..., None]
         for name, goals in spec.goals.items():
@@ -236,6 +240,16 @@ class Transitions:
         if name == "return_to_go":
             return returns_to_go(self.options.scaled(rewards), terminated, bounds, self.options.discount)
         return returns_to_go(rewards, terminated, bounds, discount=1)
+
+    def _return_scores(self, rows: Tensor) -> Tensor:
+        """New experience counts as average."""
+        columns = self.columns
+        if columns.capacity:
+            return torch.zeros(rows.shape, device=rows.device)
+        if "return_score" not in self._prepared:
+            on_host = (column.cpu() for column in (columns.reward, columns.terminated, columns.bounds))
+            self._prepared["return_score"] = return_scores(*on_host).to(rows.device)
+        return columns.take(self._prepared["return_score"], rows)
 
     def _rewards(self, rows: Tensor) -> Tensor:
         return self.options.scaled(self.columns.take(self.columns.reward, rows))

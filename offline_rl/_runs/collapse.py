@@ -25,7 +25,7 @@ def collapse_of(run: Run) -> str | None:
 
 
 def _remedy(run: Run, otherwise: str) -> str:
-    if run.is_online or not run.suits_auto:
+    if run.is_online:
         return f"Try {otherwise}."
     return "Try `offline-rl tune`." if run.record.automatic else f"Try --preset auto, or {otherwise}."
 

@@ -46,10 +46,15 @@ def stored_settings(values: Mapping[str, Any], kind: type[Settings], origin: str
     return validated(kind, _with_added(values, kind), dict.fromkeys(values, origin))
 
 
+def is_whole_config(values: Mapping[str, Any]) -> bool:
+    """Whether a release wrote the file, as for a run or as a search's answer, and so named every setting."""
+    return {"algorithm", "log_every", "frame_stack", "random_shift", "normalize_observations"} <= values.keys()
+
+
 def config_layer(path: Path | None, entry: RegisteredAlgorithm) -> Layer:
     """A config file's values. One that a release wrote, which names every setting, still repeats its run."""
     values = read_yaml(path) if path else {}
-    if "algorithm" in values and values.keys() & {"keep_policies", "max_gradient_norm"}:
+    if is_whole_config(values):
         values = _with_added(values, entry.settings_class)
     return Layer(f"in {path}", values)
 

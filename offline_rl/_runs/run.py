@@ -27,7 +27,7 @@ from offline_rl._runs.record import FORMAT_VERSION, RunRecord, method_values, re
 from offline_rl._runs.rows import RowFile
 from offline_rl._schema.manifest import Manifest, Record
 from offline_rl._schema.spaces import is_discrete
-from offline_rl._settings.registry import SETTINGS, WITHOUT_AUTO, RegisteredAlgorithm, entry_of, recorded_algorithm
+from offline_rl._settings.registry import SETTINGS, RegisteredAlgorithm, entry_of, recorded_algorithm
 from offline_rl._settings.schema import OPERATIONAL, Settings
 from offline_rl._settings.user_code import record_consent
 
@@ -193,11 +193,6 @@ class Run:
     @property
     def is_online(self) -> bool:
         return bool(self.record.parent) or self.settings.from_scratch
-
-    @property
-    def suits_auto(self) -> bool:
-        """Whether the preset `auto` can be advised in its place."""
-        return not self.settings.from_scratch and (bool(self.record.code) or self.record.algorithm not in WITHOUT_AUTO)
 
     @property
     def experience_path(self) -> Path:

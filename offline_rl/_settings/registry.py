@@ -19,8 +19,6 @@ from offline_rl._settings.schema import OfflineSettings, OnlineSettings, Scratch
 from offline_rl._settings.user_code import Code, LoadedCode
 
 ENTRY_POINT_GROUP = "offline_rl.algorithms"
-WITHOUT_AUTO = frozenset({"sacn", "edac", "dt", "gcbc", "gciql", "dreamer", "efficientzero"})
-"""The preset `auto` has no rules for these, although they can learn from a dataset."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

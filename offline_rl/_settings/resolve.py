@@ -10,11 +10,12 @@ from offline_rl._core.errors import OfflineRLError, did_you_mean
 from offline_rl._core.paths import bundled
 from offline_rl._core.values import validated
 from offline_rl._core.yaml_files import normal_key, read_yaml
-from offline_rl._settings.registry import BUILT_IN, SETTINGS, WITHOUT_AUTO, RegisteredAlgorithm, find_algorithm
+from offline_rl._settings.registry import BUILT_IN, SETTINGS, RegisteredAlgorithm, find_algorithm
 from offline_rl._settings.schema import Settings
 
 COMMAND_LINE = "on the command line"
 AUTO = "auto"
+PUBLISHED = "published"
 BY_AUTO = "chosen by the preset auto"
 _read_bundled = functools.cache(read_yaml)
 
@@ -61,14 +62,14 @@ def preset_layers(
     """`automatic` is what the preset `auto` chose for the dataset."""
     layers = []
     for name in names:
+        if name.lower() == PUBLISHED:
+            continue  # The defaults are a published recipe. Another family's takes this name's place beforehand.
         if name.lower() != AUTO:
             layers.append(Layer(f"in {_preset_path(name)}", preset_values(entry, name)))
             if not layers[-1].values:
                 raise OfflineRLError(f"The preset {name.lower()} has no values for {entry.name}. Leave it out.")
         elif "dataset" not in entry.settings_class.model_fields:
             raise OfflineRLError(f"The preset auto reads a dataset, and {entry.name} has none. Try --preset quick.")
-        elif entry.family in WITHOUT_AUTO:
-            raise OfflineRLError(f"The preset auto has no rules for {entry.name}. Try --preset quick.")
         else:
             layers.append(Layer(BY_AUTO, automatic or {}))
     return layers
@@ -121,8 +122,8 @@ def _preset_path(name: str) -> Path:
     presets = {path.stem: path for path in sorted((bundled("configs") / "presets").glob("*.yaml"))}
     if name.lower() not in presets:
         raise OfflineRLError(
-            f"There is no preset {name!r}.{did_you_mean(name, [AUTO, *presets])} Choose from "
-            f"{', '.join([AUTO, *presets])}, or pass a file with --config."
+            f"There is no preset {name!r}.{did_you_mean(name, [AUTO, PUBLISHED, *presets])} Choose from "
+            f"{', '.join([AUTO, PUBLISHED, *presets])}, or pass a file with --config."
         )
     return presets[name.lower()]
 

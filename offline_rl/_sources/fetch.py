@@ -29,6 +29,10 @@ def has_store(dataset_id: str) -> bool:
     return store_path(dataset_id).exists()
 
 
+def is_on_this_machine(dataset_id: str) -> bool:
+    return has_store(dataset_id) or (minari_home() / dataset_id / "data").is_dir()
+
+
 def require_fetchable(dataset_id: str, from_hub: bool) -> None:
     if from_hub and (dataset_id.startswith("builtin/") or "/" not in dataset_id):
         raise OfflineRLError(f"{dataset_id} cannot be on the hub. To convert it again, pass --force instead.")

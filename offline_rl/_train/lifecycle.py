@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from offline_rl._auto.advice import warn_of_recipe
 from offline_rl._core.console import note, warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.tensor_files import DamagedFile, load_tensors, with_prefix
@@ -38,7 +37,6 @@ def create_run(settings: Settings, out: Path | None, automatic: tuple[str, ...] 
     require_device(settings)
     dataset = manifest_of(settings)
     require_trainable(settings, dataset)
-    warn_of_recipe(settings, dataset, automatic)
     return Run.create(out or new_run_path(settings), settings, dataset, automatic=automatic)
 
 

@@ -127,10 +127,16 @@ def _changed_backups(settings: Settings) -> list[str]:
 
 
 def _require_logged_rewards(settings: Settings, dataset: Manifest) -> None:
-    from offline_rl._auto.rewards import reward_use
+    from offline_rl._auto.batch_use import batch_use
 
-    rewards = reward_use(settings, dataset)
+    rewards = batch_use(settings, dataset)
     keys = [key for key in _changed_backups(settings) if key != "sampler" or rewards.replaced_before_td_target]
+    values = dict(settings)
+    if values.get("trust_region") and rewards.skips_trust_region:
+        raise OfflineRLError(
+            f"{settings.algorithm} trains its actor in its own way, with no trust_region. Leave it out."
+        )
+    keys += ["return_weighting"] if values.get("trust_region") and values["return_weighting"] else []
     keys += ["return_to_go"] if rewards.keeps_logged_returns else []
     if rewards.replaced and keys:
         fix = "Replace that too." if keys[0] == "return_to_go" else "Leave it out."

@@ -359,7 +359,7 @@ class Loop:
     def _warn_if_long(self, seconds_an_update: float) -> None:
         seconds = (self.settings.steps - self.learner.step) * seconds_an_update
         run = self.monitors[0].run
-        short_way = "--preset auto" if run.suits_auto else "--preset quick"
+        short_way = "--preset quick" if run.is_online else "--preset auto"
         if run.record.parent or run.record.automatic:
             short_way = "a lower --steps"
         if seconds >= LONG_SECONDS:

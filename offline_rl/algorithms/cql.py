@@ -20,6 +20,7 @@ from offline_rl.algorithms.base import CriticAlgorithm, Losses, Metrics, action_
 from offline_rl.algorithms.dqn import DQN
 from offline_rl.algorithms.sac import EntropySettings, soft_actor_losses
 from offline_rl.algorithms.shared import ContinuousSettings, ImageSettings
+from offline_rl.algorithms.trust_region import ACTOR_PERIOD, TrustRegion, TrustRegionSettings
 from offline_rl.nets import Critics, Spaces, SquashedGaussianActor, frozen
 from offline_rl.nets.actors import chosen
 from offline_rl.nets.distributions import squashed_log_density, squashed_sample
@@ -27,14 +28,15 @@ from offline_rl.nets.distributions import squashed_log_density, squashed_sample
 # On a CPU, this many state-action pairs keep their activations in cache.
 CHUNK_PAIRS = 1024
 MAX_MULTIPLIER = 1e6
+OWN_ACTOR_ONLY = ("cloning_weight", "warm_start_steps", "soft_backup")
 CONTINUOUS_ONLY = ("target_gap", "gap_floor", "soft_backup", "max_backup", "warm_start_steps")
 
 
-class CQLSettings(ImageSettings, CriticSettings, EntropySettings, OfflineSettings):
+class CQLSettings(TrustRegionSettings, ImageSettings, CriticSettings, EntropySettings, OfflineSettings):
     """The defaults are CORL's locomotion recipe."""
 
     DEFAULTS: ClassVar = {"actor_layers": 3, "critic_layers": 3, "actor_learning_rate": 3e-5}
-    FINETUNING: ClassVar = {"warm_start_steps": 0}
+    FINETUNING: ClassVar = TrustRegionSettings.FINETUNING | {"warm_start_steps": 0}
 
     conservative_weight: Annotated[NonNegative | Auto, AnyCase] = "auto"
     """Weight of the conservative penalty against the TD loss (the paper's alpha); `auto` is 10, or 1 if discrete."""
@@ -66,6 +68,8 @@ class CQLSettings(ImageSettings, CriticSettings, EntropySettings, OfflineSetting
         if discrete:
             keys |= {"actor_layers", "actor_layer_norm", "actor_learning_rate", "initial_entropy_weight"}
             keys |= {"proposals", "penalty", "penalty_fraction", "cloning_weight"}
+        elif self.trust_region:
+            keys |= {"initial_entropy_weight"}
         if discrete or self.penalty == "exact":
             keys |= {"penalty_draws"}
         return keys
@@ -156,6 +160,13 @@ class CQL(CriticAlgorithm):
         self.log_entropy_weight = nn.Parameter(torch.tensor(math.log(settings.initial_entropy_weight)))
         self.penalty_fraction = settings.penalty_fraction
         self.log_multiplier = nn.Parameter(torch.tensor(0.0))
+        self.trust_region = TrustRegion(self) if settings.trust_region else None
+
+    @classmethod
+    def check(cls, settings: CQLSettings, spaces: Spaces) -> None:
+        for key in OWN_ACTOR_ONLY:
+            if settings.trust_region and getattr(settings, key):
+                raise OfflineRLError(f"{key} is for CQL's own actor, which trust_region replaces. Leave one out.")
 
     def actor_parameters(self) -> list[nn.Parameter]:
         return [*self.actor.parameters(), self.log_entropy_weight]
@@ -198,6 +209,12 @@ class CQL(CriticAlgorithm):
         return {} if rows.td_target is None else {"td_loss": self.td_loss(q - rows.td_target).sum() / states}
 
     def actor_losses(self, batch: Batch, mean: Tensor, log_std: Tensor, noise: Tensor) -> Losses:
+        if self.trust_region:
+            if not self.every(ACTOR_PERIOD):
+                return {}, {}
+            return self.trust_region.losses(
+                self, self.critics, batch, mean.tanh(), log_std, torch.ones_like(mean[:, 0])
+            )
         action, log_density = squashed_sample(mean, log_std, noise)
         with frozen(self.critics):
             objective = self.critics(batch["observation"], action).min(dim=0).values

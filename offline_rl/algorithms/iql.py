@@ -1,6 +1,6 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine 2022), for continuous or discrete actions."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, cast
 
 import torch
 from pydantic import Field
@@ -12,10 +12,11 @@ from offline_rl._core.values import NonNegative, Positive
 from offline_rl._settings.schema import ActorSettings, CriticSettings, OfflineSettings
 from offline_rl.algorithms.base import CriticAlgorithm, Losses
 from offline_rl.algorithms.shared import ImageSettings
-from offline_rl.nets import CategoricalActor, GaussianActor, Network, Spaces, critics_for
+from offline_rl.algorithms.trust_region import ACTOR_PERIOD, TrustRegion, TrustRegionSettings
+from offline_rl.nets import CategoricalActor, Critics, GaussianActor, Network, Spaces, critics_for
 
 
-class IQLSettings(ImageSettings, CriticSettings, ActorSettings, OfflineSettings):
+class IQLSettings(TrustRegionSettings, ImageSettings, CriticSettings, ActorSettings, OfflineSettings):
     """The defaults are the authors' for locomotion, but observations are normalised, as in CORL."""
 
     DEFAULTS: ClassVar = {"reward_scale": "auto", "cosine_schedule": True}
@@ -50,6 +51,7 @@ class IQL(CriticAlgorithm):
         self.critics = critics_for(spaces, self.critic_architecture, self.critic_count())
         self.state_value = Network(spaces, self.critic_architecture, outputs=1)
         self.target_critics = self.target_of(self.critics)
+        self.trust_region = TrustRegion(self) if settings.trust_region and not spaces.discrete else None
 
     def draw_noise(self, batch: Batch, random: Random) -> list[Tensor]:
         """The actor's dropout factors, [B, width] for each hidden layer; none without dropout."""
@@ -80,5 +82,13 @@ class IQL(CriticAlgorithm):
         losses["value_loss"] = expectile_loss(advantage, self.settings.expectile).mean()
 
         weight = self.advantage_weight(advantage.detach())
-        losses["actor_loss"] = -(weight * self.actor.log_prob(observation, action, dropout=noise)).mean()
-        return losses, metrics | {"value": value.detach().mean(), "advantage_weight": weight.mean()}
+        metrics |= {"value": value.detach().mean(), "advantage_weight": weight.mean()}
+        if not self.trust_region:
+            losses["actor_loss"] = -(weight * self.actor.log_prob(observation, action, dropout=noise)).mean()
+        elif self.every(ACTOR_PERIOD):
+            mean, log_std = self.actor(observation, dropout=noise)
+            critics = cast(Critics, self.critics)
+            actor_losses, actor_metrics = self.trust_region.losses(self, critics, batch, mean, log_std, weight)
+            losses |= actor_losses
+            metrics |= actor_metrics
+        return losses, metrics

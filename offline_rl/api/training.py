@@ -187,8 +187,9 @@ def finetune(
 def settings(
     algorithm: str | type, *, preset: str | Sequence[str] = (), config: PathLike | None = None, **settings: Any
 ) -> dict[str, Any]:
-    """Every setting that `train` would use, given the same arguments. The preset `auto` fetches the dataset."""
-    resolved = resolve_on_data(algorithm, _as_text(settings), as_list(preset), optional_path(config), "in the call")
+    """Every setting that `train` would use, given the same arguments. With no dataset or preset, the published ones."""
+    values = _as_text(settings)
+    resolved = resolve_on_data(algorithm, values, as_list(preset), optional_path(config), "in the call", listing=True)
     return resolved.settings.model_dump(mode="json")
 
 

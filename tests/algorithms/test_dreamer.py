@@ -264,7 +264,7 @@ def test_it_needs_exactly_one_source_of_data(cli):
     cli("train", *tiny("dreamer"), "action_repeat=2").refused("action_repeat goes with --env")
     cli("train", "dreamer", "--env", "Pendulum-v1", "best_fraction=0.5").refused("best_fraction goes with --dataset")
     cli("train", "dreamer", "--env", "Pendulum-v1", "atari_screen=64").refused("no Atari game")
-    cli("train", *tiny("dreamer"), "--preset", "auto").refused("no rules for dreamer")
+    cli("train", "dreamer", "--env", "Pendulum-v1", "--preset", "auto").refused("reads a dataset")
 
 
 def test_each_run_of_a_sweep_has_its_own_action_repeat(cli):

@@ -1,6 +1,8 @@
 """The preset auto, the settings that it relies on, and what a run says of its data and of itself."""
 
+import dataclasses
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -11,19 +13,22 @@ from hypothesis import strategies as st
 
 import offline_rl
 from offline_rl import algorithms
+from offline_rl._auto.batch_use import BatchUse
 from offline_rl._auto.preset import resolve_on_data
+from offline_rl._auto.rules import SIZED_BY_QUICK, choices_for
 from offline_rl._auto.survey import survey_of
+from offline_rl._launch.study import expand, read_study
 from offline_rl._replay.returns import extreme_rewards, value_limits
 from offline_rl._runs.run import Run
 from offline_rl._schema.dataset_ids import EMBEDDED_ID
-from offline_rl._settings.registry import WITHOUT_AUTO
+from offline_rl._settings.registry import find_algorithm
 from offline_rl._settings.resolve import resolve
 from offline_rl._sources.fetch import fetch
 from offline_rl._train import lifecycle, trainer
 from offline_rl.algorithms.base import backup
 from tests.support import oracle
 from tests.support.commands import SMALL, TINY
-from tests.support.datasets import ID, episode, record_random, write_minari
+from tests.support.datasets import ID, box, episode, record_random, write_minari
 from tests.support.runs import learner_of, slow_after_the_first
 from tests.support.sweeps import prepare
 
@@ -58,7 +63,8 @@ def chosen(cli, algorithm, dataset, *words):
 
 def test_a_flow_gets_more_updates_and_its_own_weight(cli):
     fql, iql = (chosen(cli, name, dataset) for dataset in [write_log()] for name in ("fql", "iql"))
-    assert (iql["steps"], fql["steps"], fql["distillation_weight"]) == (4000, 16_000, 0.03)
+    assert (iql["steps"], fql["steps"]) == (4000, 8000)
+    assert fql["distillation_weight"] != resolve("fql").distillation_weight
 
 
 def test_survey_measures_what_the_log_was_made_with():
@@ -71,21 +77,75 @@ def test_survey_measures_what_the_log_was_made_with():
 
 
 @pytest.mark.parametrize(
-    ("log", "expected", "variety"),
+    ("log", "expected"),
     [
-        ({}, {"n_step": 10, "inverse_temperature": 1, "discount": 0.99}, "actions vary 18%"),
-        ({"noise": None}, {"n_step": 1, "inverse_temperature": 2}, "actions vary 99%"),
-        ({"spread": 0.1, "early_end": True}, {"n_step": 10, "inverse_temperature": 0.3}, "Returns vary by"),
-        ({"noise": 0}, {"inverse_temperature": 0.3}, "actions vary 0%"),
-        ({"end": "truncated"}, {"discount": 0.95}, "Returns vary by"),
-        ({"sparse": True, "steps": 400, "episodes": 3}, {"discount": 0.995}, ""),
-        ({"scale": 0, "steps": 1, "episodes": 1}, {"reward_scale": 1}, "Every episode earns the same"),
+        ({}, {"n_step": 10, "return_weighting": 1.5, "discount": 0.99}),
+        ({"noise": None}, {"n_step": 1}),
+        ({"spread": 0, "early_end": True}, {"trust_radius": 0.7}),
+        ({"end": "truncated"}, {"discount": 0.95}),
+        ({"sparse": True, "steps": 400, "episodes": 3}, {"discount": 0.997, "return_weighting": 0}),
+        ({"scale": 0, "steps": 1, "episodes": 1}, {"reward_scale": 1}),
     ],
-    ids=["mixed", "random", "narrow", "deterministic", "short", "sparse", "one row"],
+    ids=["mixed", "random", "narrow", "short", "sparse", "one row"],
 )
-def test_choices_and_info_follow_the_data(cli, log, expected, variety):
-    assert expected.items() <= chosen(cli, "iql", write_log(**log)).items()
-    assert variety in cli("info", ID).ok().out.partition("Variety: ")[2]
+def test_choices_follow_the_data(cli, log, expected):
+    assert expected.items() <= chosen(cli, "iql", write_log(**{"episodes": 100} | log)).items()
+
+
+def test_no_small_change_in_the_survey_moves_a_weight_far():
+    """The rules have no cliff: each measure is swept from 0 to 1 in steps of 1%."""
+    survey = dataclasses.replace(survey_of(fetch(write_log())), action_variety=1, length=400)
+    for name in ("cql", "iql", "td3bc", "fql"):
+        for measure in ("predictability", "shortfall", "persistence", "terminated_share", "usual_reward_share"):
+            weights = []
+            for value in np.arange(0, 1, 0.01):
+                changed = dataclasses.replace(survey, **{measure: float(value)})
+                choices = choices_for(find_algorithm(name), changed, {"discount": 0.9}, BatchUse())
+                values = {key: value for choice in choices for key, value in choice.values.items()}
+                values["discount"] = 1 / (1 - values["discount"])
+                weights.append([value + 0.1 for key, value in values.items() if key not in ("n_step", "reward_zero")])
+            assert np.abs(np.diff(np.log(weights), axis=0)).max() < 0.5, (name, measure)
+
+
+def test_rarely_active_features_do_not_make_a_policy_look_random():
+    random = np.random.default_rng(0)
+    logs = []
+    for _ in range(60):
+        contacts = random.exponential(size=(101, 90)) * (random.random((101, 90)) < 0.001)
+        seen = np.hstack([random.uniform(-1, 1, (101, 20)), contacts])
+        actions = (0.6 * seen[:-1, :1] + random.normal(0, 0.35, (100, 1))).clip(-1, 1)
+        logs.append(episode(100, observations=seen, actions=actions.astype("f"), rewards=np.ones(100)))
+    write_minari(logs, observation_space=box(110))
+    assert survey_of(fetch(ID)).predictability == pytest.approx(0.5, abs=0.05)
+
+
+def test_it_is_the_default_unless_a_preset_or_a_runs_config_says_otherwise(cli):
+    dataset = write_log()
+    assert offline_rl.settings("cql", dataset=dataset) == chosen(cli, "cql", dataset)
+    published = offline_rl.train("iql", dataset, preset="published", steps=1)
+    assert published.settings["hidden_width"] == 256
+
+    stored = yaml.safe_load((published.path / "config.yaml").read_text())
+    of_release = {key: value for key, value in stored.items() if not key.startswith(("trust_", "return_weighting"))}
+    Path("whole.yaml").write_text(yaml.safe_dump(of_release))
+    Path("part.yaml").write_text(yaml.safe_dump({"dataset": dataset, "expectile": 0.8}))
+    assert offline_rl.settings("iql", config="whole.yaml") == published.settings
+    assert offline_rl.settings("iql", config="part.yaml")["trust_region"]
+
+
+@pytest.mark.parametrize("name", sorted(SIZED_BY_QUICK))
+def test_other_algorithms_get_the_sizes_of_quick(name):
+    automatic = offline_rl.settings(name, dataset=write_log())
+    quick = resolve(name, presets=["quick"])
+    assert (automatic["hidden_width"], automatic["steps"]) == (quick.hidden_width, quick.steps)
+
+
+def test_study_gets_it_from_version_2(cli):
+    study = {"datasets": [write_log()], "methods": {"IQL": "iql"}}
+    for version, width in (({}, 256), ({"format_version": 1}, 256), ({"format_version": 2}, 64)):
+        Path("study.yaml").write_text(yaml.safe_dump(study | version))
+        (spec,) = expand(read_study(Path("study.yaml")), {}, [])
+        assert spec.settings.hidden_width == width
 
 
 def test_choices_depend_neither_on_the_name_nor_on_the_rewards_unit(cli):
@@ -98,7 +158,7 @@ def test_choices_depend_neither_on_the_name_nor_on_the_rewards_unit(cli):
 
 
 @pytest.mark.parametrize(
-    ("name", "discrete"), slow_after_the_first([form for form in oracle.OFFLINE if form[0] not in WITHOUT_AUTO])
+    ("name", "discrete"), slow_after_the_first([form for form in oracle.OFFLINE if form[0] not in SIZED_BY_QUICK])
 )
 def test_every_offline_form_trains_with_it_prints_its_reasons_and_stores_plain_values(cli, name, discrete):
     dataset = record_random("CartPole-v1") if discrete else write_log()
@@ -131,7 +191,7 @@ def test_it_is_one_method_across_datasets_in_a_sweep_and_in_a_study(cli):
     }
     Path("study.yaml").write_text(yaml.safe_dump(study))
     grid = ["iql", *AUTO, *(word for name in names for word in ("--dataset", name)), "--out", "grid"]
-    for arguments, method, n_steps in ((grid, "iql (auto)", [10, 1]), (["study.yaml"], "IQL", [3, 3])):
+    for arguments, method, n_steps in ((grid, "iql (auto)", [10, 2]), (["study.yaml"], "IQL", [3, 3])):
         results = offline_rl.results(prepare(cli, *arguments)["sweep"]).to_pydict()
         assert (results["method"], results["settings/n_step"]) == ([method] * 2, n_steps)
         assert not any(run["start"] for run in prepare(cli, *arguments)["runs"])
@@ -167,7 +227,17 @@ def test_value_limits_are_the_extremes_of_all_possible_returns(steps, discount):
 
 def test_bounded_targets_follow_each_members_discount_and_scale(cli):
     write_minari([episode(3, rewards=np.array([1.0, 2, -7]))])
-    words = ["--dataset", ID, *SMALL, "steps=3", "bounded_targets=true", "reward_scale=10", "reward_shift=1"]
+    words = [
+        "--dataset",
+        ID,
+        *SMALL,
+        "--preset",
+        "published",
+        "steps=3",
+        "bounded_targets=true",
+        "reward_scale=10",
+        "reward_shift=1",
+    ]
     found = cli("train", "iql", *words, "discount=0.5,0.75,0.9", "--json")
     assert "in a population of 3" in found.err
     for result, horizon in zip(found.json(), (2, 4, 10), strict=True):
@@ -177,27 +247,23 @@ def test_bounded_targets_follow_each_members_discount_and_scale(cli):
         assert target.tolist() == pytest.approx([11 + discount * 21 * horizon, 21 - discount * 69, -69])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "preset"),
-    [("D4RL/antmaze/umaze-v1", "maze"), ("D4RL/kitchen/mixed-v2", "adroit"), ("atari/pong/expert-v0", "atari")],
+    ("name", "presets"),
+    [
+        ("D4RL/antmaze/umaze-v1", ["maze"]),
+        ("D4RL/kitchen/mixed-v2", ["adroit"]),
+        ("atari/pong/expert-v0", ["atari"]),
+        ("D4RL/pointmaze/umaze-dense-v2", []),
+        ("mujoco/hopper/expert-v0", []),
+    ],
 )
-def test_official_family_is_told_of_its_recipe_until_it_is_used(cli, name, preset):
-    command = ["train", "cql", "--dataset", write_log(name, episodes=2), *SMALL, "steps=1"]
-    assert f"Add --preset {preset}" in cli(*command).ok().err
-    assert "Add --preset" not in cli(*command, "--preset", preset).ok().err + cli(*command, *AUTO).ok().err
-
-
-@pytest.mark.slow
-def test_iqls_published_recipe_is_doubted_on_narrow_data_only(cli):
-    warned, quick = (cli("train", "iql", *TINY, "steps=1", *words).ok().err for words in ([], ["--preset", "quick"]))
-    assert "known to fail" in warned.partition("Training iql")[0]
-    assert "--preset auto" in warned
-    assert "known to fail" not in quick + cli("train", "iql", "--dataset", write_log(), *SMALL, "steps=1").ok().err
+def test_published_is_the_recipe_of_the_datas_family(name, presets):
+    settings, automatic = resolve_on_data("cql", {"dataset": name}, ["published"])
+    assert (settings, automatic) == (resolve("cql", {"dataset": name}, presets=presets), ())
 
 
 def test_long_run_says_so_once(cli, monkeypatch):
-    command = ["train", "bc", "--dataset", write_log(), *SMALL, "steps=30"]
+    command = ["train", "bc", "--dataset", write_log(), *SMALL, "--preset", "published", "steps=30"]
     monkeypatch.setattr(trainer, "TIMED_SECONDS", 0)
     assert "more hours" not in cli(*command).ok().err
     monkeypatch.setattr(trainer, "LONG_SECONDS", 0)
@@ -248,3 +314,14 @@ def test_a_users_own_setting_is_left_alone_whatever_its_name():
     settings, automatic = resolve_on_data(Mine, {"dataset": write_log()}, ["auto"])
     assert (settings.expectile, settings.hidden_width) == (5, 64)
     assert "expectile" not in automatic
+
+
+def test_a_default_that_a_users_class_changes_is_left_alone():
+    class Settings(algorithms.BCSettings):
+        DEFAULTS: ClassVar = {"hidden_width": 512}
+
+    class Wide(algorithms.BC):
+        settings: Settings
+
+    settings = offline_rl.settings(Wide, dataset=write_log())
+    assert (settings["hidden_width"], settings["steps"]) == (512, 4000)

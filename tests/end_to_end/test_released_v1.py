@@ -108,7 +108,7 @@ def test_every_form_acts_the_same_and_resumes_to_the_released_weights(cli, relea
 
 def test_sweep_is_found_in_its_default_folder(cli, released):
     expected = released("v1-runs")
-    found = cli(*shlex.split(expected["sweep"]), "--json").json()
+    found = cli(*shlex.split(expected["sweep"]), "--preset", "published", "--json").json()
     assert found["sweep"] == expected["sweep_folder"]
     assert [run["found"] for run in found["runs"]] == ["finished"] * 4
 

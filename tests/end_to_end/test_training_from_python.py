@@ -61,7 +61,9 @@ ONLINE = SMALL | {"steps": 12, "eval_every": 5, "log_every": 4, "warmup_env_step
 
 def test_seeds_give_a_list_of_runs_that_trained_together(capfd):
     rows = []
-    runs = offline_rl.train("bc", DATASET, seeds=range(3), steps=2, callback=rows.append, out="runs", **SMALL)
+    runs = offline_rl.train(
+        "bc", DATASET, seeds=range(3), steps=2, log_every=2, callback=rows.append, out="runs", **SMALL
+    )
     assert capfd.readouterr().err.count("in a population of 3") == 3
     assert rows == [run.metrics[0] | {"seed": seed} for seed, run in enumerate(runs)]
     assert [run.step for run in offline_rl.resume("runs", steps=3)] == [3, 3, 3]

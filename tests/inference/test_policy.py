@@ -79,7 +79,7 @@ def test_values_of_an_endless_task_are_unscaled_and_unshifted():
     observations = np.random.default_rng(0).normal(size=(21, 2))
     write_minari([episode(20, end="truncated", observations=observations, rewards=np.full(20, 30.0))] * 3)
     model = offline_rl.load_algorithm(
-        offline_rl.train("iql", ID, discount=0.5, reward_scale=0.1, reward_shift=-4, **LEARNING)
+        offline_rl.train("iql", ID, discount=0.5, reward_scale=0.1, reward_shift=-4, preset="published", **LEARNING)
     )
     actions = np.linspace(-0.5, 0.5, 20)
     np.testing.assert_allclose(model.q(observations[:-1], actions), 60, rtol=0.03)
@@ -101,7 +101,9 @@ def test_shift_is_undone_before_a_termination_only_with_the_steps_left():
 
 def test_q_is_the_lowest_critic_at_the_rescaled_action():
     dataset = record_random("Pendulum-v1", episodes=2)
-    model = offline_rl.load_algorithm(offline_rl.train("td3bc", dataset, steps=2, reward_scale=4, **FAST))
+    model = offline_rl.load_algorithm(
+        offline_rl.train("td3bc", dataset, steps=2, reward_scale=4, preset="published", **FAST)
+    )
     steps = offline_rl.load(dataset)[:50]
     critics = model.critics(model.encode(steps["observation"]), steps["action"] / 2)
     np.testing.assert_allclose(model.q(steps["observation"], steps["action"]), critics.amin(dim=0) / 4, atol=1e-6)

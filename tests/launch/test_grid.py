@@ -17,7 +17,9 @@ from tests.support.sweeps import prepare, snapshot
 
 
 def test_key_applies_to_the_algorithms_that_have_it():
-    specs = expand(["cql", "iql"], {"seed": "0-1", "dataset": "a/x,b/y", "conservative_weight": "1,5,5.0"}, [], None)
+    specs = expand(
+        ["cql", "iql"], {"seed": "0-1", "dataset": "a/x,b/y", "conservative_weight": "1,5,5.0"}, ["published"], None
+    )
     assert [spec.name for spec in specs] == [
         *(f"cql-{d}-conservative_weight={w}-seed{s}" for d in ("a-x", "b-y") for w in (1, 5) for s in (0, 1)),
         *(f"iql-{d}-seed{s}" for d in ("a-x", "b-y") for s in (0, 1)),
@@ -39,8 +41,8 @@ def test_seeds_are_single_or_spans():
         (["cql", "threads=1,2"], "cannot be swept"),
         (["steps=5"], "No algorithm"),
         (["cql", "--cluster", "gpus"], "Did you mean 'gpu'"),
-        (["cql", "--dry-run", "--out", "100%j"], "Choose another --out"),
-        (["cql", "--dry-run", "--out", "a\nb"], "Choose another --out"),
+        (["cql", "--preset", "published", "--dry-run", "--out", "100%j"], "Choose another --out"),
+        (["cql", "--preset", "published", "--dry-run", "--out", "a\nb"], "Choose another --out"),
         (["cql", "--local", "--dataset", "builtin/absent-v0"], "no embedded dataset"),
     ],
     ids=range(11),
@@ -53,7 +55,7 @@ def test_bad_sweep_is_refused_before_anything_is_written(cli, arguments, words):
 def test_preset_serves_the_algorithms_that_it_has_values_for(cli):
     iql, td3bc = expand(["iql", "td3bc"], {}, ["adroit"], None)
     assert iql.settings.actor_dropout == 0.1
-    assert td3bc == expand(["td3bc"], {}, [], None)[0]
+    assert td3bc == expand(["td3bc"], {}, ["published"], None)[0]
     assert "no values for td3bc" in cli("submit", "iql", "td3bc", "--preset", "adroit", "--dry-run").ok().err
     cli("submit", "bc", "td3bc", "--preset", "adroit", "--dry-run").refused("no values for bc")
 
@@ -68,13 +70,17 @@ def test_preset_serves_the_algorithms_that_it_has_values_for(cli):
     ],
 )
 def test_argument_that_does_nothing_is_named(cli, arguments, words):
-    assert words in cli("submit", "iql", *arguments, "--dry-run").ok().err
+    assert words in cli("submit", "iql", "--preset", "published", *arguments, "--dry-run").ok().err
 
 
 def test_function_takes_lists_ranges_and_classes():
-    sweep = offline_rl.submit([BC, "iql"], ["a/x", "b/y"], seeds=range(2), expectile=np.array([0.6, 0.8]), dry_run=True)
+    sweep = offline_rl.submit(
+        [BC, "iql"], ["a/x", "b/y"], seeds=range(2), expectile=np.array([0.6, 0.8]), preset="published", dry_run=True
+    )
     words = ["bc", "iql", "dataset=a/x,b/y", "seed=0-1", "expectile=0.6,0.8"]
-    as_text = offline_rl.submit(words[:2], settings=dict(word.split("=") for word in words[2:]), dry_run=True)
+    as_text = offline_rl.submit(
+        words[:2], settings=dict(word.split("=") for word in words[2:]), preset="published", dry_run=True
+    )
 
     assert len(sweep.runs) == 12
     assert sweep.runs == as_text.runs

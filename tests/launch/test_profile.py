@@ -16,7 +16,7 @@ def directives(facts):
 
 def test_without_slurm_the_message_offers_local_and_a_dry_run_still_works(cli, monkeypatch):
     monkeypatch.setenv("PATH", "/nowhere")
-    cli("submit", "cql", "--seeds", "0-4").refused("no sbatch", "--local")
+    cli("submit", "cql", "--preset", "published", "--seeds", "0-4").refused("no sbatch", "--local")
     assert directives(dry_run(cli, "cql", "--seeds", "0-4"))["array"] == "0-4%5"
     assert list(Path().iterdir()) == []
 

@@ -61,7 +61,7 @@ def test_later_layers_win_and_only_single_datasets_count_as_tuned():
     assert [spec.method.tuned for spec in specs[3:]] == [
         {},
         {"expectile": 0.8, "discount": 0.5},
-        {"inverse_temperature": 0.5, "actor_dropout": 0.1, "reward_scale": 1},
+        {"inverse_temperature": 0.5, "actor_dropout": 0.1, "reward_scale": 1, "normalize_observations": False},
     ]
 
 
@@ -111,7 +111,7 @@ def test_edited_study_keeps_each_name_for_one_configuration(cli):
         ("seeds:", "seed:", "Did you mean 'seeds'"),
         ("seeds: 0-1", "seeds:", "not a list of seeds"),
         ("seeds: 0-1", "steps: 5", "under `settings`"),
-        ("seeds: 0-1", "format_version: 2", "Upgrade"),
+        ("seeds: 0-1", "format_version: 3", "Upgrade"),
         ("seeds: 0-1", "seeds: 0-9999", "over the limit"),
         ("steps: 2", "seed: 2", "Put it in `seeds`"),
         ("steps: 2", "stepz: 2", "no setting 'stepz' (in s.yaml)"),

@@ -111,7 +111,15 @@ def test_removed_store_is_named(cli):
 
 @pytest.mark.parametrize("name", slow_after_the_first(["cql", "td3bc", "dqn"]))
 def test_extended_run_equals_one_that_was_long_from_the_start(cli, name):
-    command = ["train", *tiny(name, name == "dqn"), "log_every=70", "eval_every=150", "keep_policies=2"]
+    command = [
+        "train",
+        *tiny(name, name == "dqn"),
+        "--preset",
+        "published",
+        "log_every=70",
+        "eval_every=150",
+        "keep_policies=2",
+    ]
     cli(*command, "steps=200", "--out", "whole").ok()
     cli(*command, "steps=100", "--out", RUN).ok()
 

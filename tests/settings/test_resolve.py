@@ -20,7 +20,7 @@ CLEAN = "steps: 2000\nactor_learning_rate: 1e-4\nwandb_group: no\ncql:\n  soft_b
 
 def from_file(content, algorithm="cql"):
     Path("c.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
-    return resolve_on_data(algorithm, {}, config=Path("c.yaml")).settings
+    return resolve_on_data(algorithm, {}, config=Path("c.yaml"), listing=True).settings
 
 
 def test_later_layers_win(cli):

@@ -151,12 +151,12 @@ def test_settings_are_typed_and_a_subclass_reads_its_parents_sections(cli):
     cli("train", "absent.module:Idea").refused("no module absent.module")
     Path("broken.py").write_text("x = 1\nimport nothing_by_this_name\n")
     cli("train", "broken.py:Idea").refused("nothing_by_this_name", "broken.py, line 2")
-    Path("script.py").write_text("import offline_rl\noffline_rl.train('bc')\n")
+    Path("script.py").write_text("import offline_rl\noffline_rl.train('bc', preset='published')\n")
     cli("train", "script.py:Idea").refused("__name__ == '__main__'")
 
 
 def test_inherited_settings_that_the_algorithm_ignores_are_named(cli):
-    words = [*TINY, "steps=1", "activation=gelu", "critics=3"]
+    words = [*TINY, "--preset", "published", "steps=1", "activation=gelu", "critics=3"]
     assert "do nothing in this run: activation=gelu." in cli("train", REFERENCES[1], *words).ok().err
     assert "do nothing in this run: activation=gelu, critics=3." in cli("train", REFERENCES[2], *words).ok().err
 
@@ -249,7 +249,7 @@ def test_class_with_no_file_and_its_own_encoder():
 
         return SquaredBC
 
-    options = {"hidden_width": 8, "eval_episodes": 0}
+    options = {"hidden_width": 8, "eval_episodes": 0, "preset": "published"}
     short, whole = (offline_rl.train(defined(1), EMBEDDED_ID, steps=steps, **options) for steps in (2, 4))
     forget_loaded_code()
     with pytest.raises(offline_rl.OfflineRLError, match="a class with no file"):

@@ -28,6 +28,9 @@ def plan_of(cli, *arguments):
 
 
 def dry_run(cli, *arguments, profile=None):
+    """With no dataset named, it takes the preset that fetches none."""
+    if not any("dataset" in str(word) for word in arguments):
+        arguments += ("--preset", "published")
     if profile:
         Path("p.yaml").write_text(profile)
         arguments += ("--cluster", "p.yaml")

@@ -241,7 +241,19 @@ def test_slurm_job_batches_its_runs_and_a_killed_one_resumes_bit_for_bit(cli, cl
 
 def test_gpu_jobs_hold_the_runs_that_can_be_batched(cli):
     found = (
-        cli("submit", "cql", "sac", "--seeds", "0-3", "cql.discount=0.9,0.95,0.99", "--cluster", "gpu", "--dry-run")
+        cli(
+            "submit",
+            "cql",
+            "sac",
+            "--preset",
+            "published",
+            "--seeds",
+            "0-3",
+            "cql.discount=0.9,0.95,0.99",
+            "--cluster",
+            "gpu",
+            "--dry-run",
+        )
         .ok()
         .out
     )

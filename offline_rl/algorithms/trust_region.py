@@ -1,0 +1,114 @@
+"""An actor that improves on the log by a measured distance. The preset `auto` adds it to CQL and IQL.
+
+The actor regresses on the logged actions, each moved uphill on Q. That is the gradient of Q minus a cloning term, as in
+TD3+BC (Fujimoto and Gu 2021), with a weight that every update measures anew. `docs/auto.md` gives the reasons.
+
+Shapes: B states, A action dimensions.
+"""
+
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from offline_rl._core.batch import Batch
+from offline_rl._core.values import NonNegative
+from offline_rl._settings.schema import Settings
+from offline_rl.algorithms.base import Algorithm, Losses
+from offline_rl.nets import Critics, DeterministicActor, frozen
+
+ACTOR_PERIOD = 2
+RAMP_SHARE = 0.1
+"""The radius grows from 0 over this share of the run, while the critics are still noise."""
+FULL_COVERAGE_GAIN = 6
+COVERAGE_POWER = 8
+UNIFORM_VARIANCE = 1 / 3
+EXPLORING_SHARE = 0.5
+"""The policy's own standard deviation, as a share of the log's."""
+SCORE_LIMITS = (-1.0, 2.0)
+TINY = 1e-12
+
+
+class TrustRegionSettings(Settings):
+    FINETUNING: ClassVar = {"return_weighting": 0}
+
+    trust_region: bool = False
+    """Train the actor on the logged actions, moved uphill on Q by a distance that the log's own noise sets."""
+    trust_radius: NonNegative = 2
+    """With `trust_region`: that distance, in standard deviations of the logged actions given the observation."""
+    return_weighting: Annotated[float, Field(ge=0, le=10)] = 0
+    """With `trust_region`: weigh each row by exp of this times the standard score of its episode's return."""
+
+    def unused(self, discrete: bool, online: bool) -> set[str]:
+        keys = super().unused(discrete, online)
+        if discrete:
+            keys |= {"trust_region"}
+        if discrete or not self.trust_region:
+            keys |= {"trust_radius", "return_weighting"}
+        return keys
+
+
+def coverage(unexplained: Tensor, total: Tensor) -> Tensor:
+    """1 if actions are uniform whatever the state, and near 0 if they follow from it or hardly vary.
+
+    Both arguments are variances of the actions, [A]: around the cloned policy, and around their mean.
+    """
+    variety = (unexplained.mean() / UNIFORM_VARIANCE).clamp(max=1)
+    independence = (unexplained.sum() / (total.sum() + TINY)).clamp(max=1)
+    return variety * independence
+
+
+def uphill_steps(slopes: Tensor, noise: Tensor, weights: Tensor) -> Tensor:
+    """Steepest ascent in units of each dimension's `noise` [A]. Steps are shorter where Q is flatter than usual.
+
+    None has a root mean square above one such unit, since Q is steepest where the critics know least.
+    slopes [B, A], weights [B, 1] with a mean of 1 -> [B, A].
+    """
+    scaled = slopes * noise
+    squares = scaled.square().mean(dim=1, keepdim=True)
+    size = squares.maximum((weights * squares).mean()).sqrt()
+    return noise * scaled / (size + TINY)
+
+
+class TrustRegion(nn.Module):
+    """Clones the log beside the actor, only to measure how much of each action is noise."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        super().__init__()
+        self.clone = DeterministicActor(algorithm.spaces, algorithm.actor_architecture)
+
+    def losses(
+        self, algorithm: Algorithm, critics: Critics, batch: Batch, action: Tensor, log_std: Tensor, weights: Tensor
+    ) -> Losses:
+        """`action` [B, A] and `log_std` are the actor's, and `weights` [B] the algorithm's own for each row."""
+        settings: TrustRegionSettings = algorithm.settings  # type: ignore[assignment]
+        observation = batch["observation"]
+        logged = batch["action"]
+        # The limits keep every state in training, and keep a few lucky episodes from being all of it.
+        scores = batch["return_score"].squeeze(-1).clamp(*SCORE_LIMITS)
+        preference = (settings.return_weighting * scores).exp()
+        preference = preference / preference.mean()
+        weights = weights * preference
+        weights = (weights / weights.mean())[:, None]
+
+        unexplained = (weights * (self.clone(observation) - logged).square()).mean(dim=0)
+        with frozen(critics):
+            slopes = torch.func.grad(lambda at: critics(observation, at).mean(dim=0).sum())(action.detach())
+        with torch.no_grad():
+            noise = unexplained.sqrt()
+            total = (weights * (logged - (weights * logged).mean(dim=0)).square()).mean(dim=0)
+            # Where every action was tried in every state, the critics can be followed anywhere.
+            radius = settings.trust_radius * (1 + FULL_COVERAGE_GAIN * coverage(unexplained, total) ** COVERAGE_POWER)
+            radius = radius * (algorithm.updates / (RAMP_SHARE * settings.steps)).clamp(max=1)
+            # The best episodes have the least to gain and the most to lose, so their actions move least.
+            target = logged + radius * uphill_steps(slopes, noise, weights) / preference[:, None].clamp(min=1)
+            exploring_std = (EXPLORING_SHARE * noise).clamp(min=0.01)
+
+        losses = {
+            "actor_loss": (weights * (action - target).square()).mean(),
+            # The mean and the deviation may share hidden layers, which the mean needs more.
+            "deviation_loss": 1e-3 * (log_std - exploring_std.log()).square().mean(),
+            "clone_loss": unexplained.mean(),
+        }
+        return losses, {"trust_radius": radius, "cloning": (action.detach() - logged).square().mean()}
