@@ -22,6 +22,8 @@ class Estimator:
         real = Interval.around(float(data.returns.mean()) * data.per_episode, logged_margin(data) * data.per_episode)
         self.logger = BehaviourEstimate(real, data.episodes, data.horizon)
         self.return_std = float(data.returns.std(correction=0)) * data.per_episode
+        if len(data.starts) == 1:  # One series has one return, but its episodes differ.
+            self.return_std = data.store.manifest.returns.std
 
         has_model = not why_no_model(data)
         needs_propensities = data.spaces.discrete and not data.store.manifest.has_propensities
