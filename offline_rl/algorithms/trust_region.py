@@ -90,7 +90,7 @@ class TrustRegion(nn.Module):
         preference = (settings.return_weighting * scores).exp()
         preference = preference / preference.mean()
         weights = weights * preference
-        weights = (weights / weights.mean())[:, None]
+        weights = (weights / weights.mean().clamp(min=TINY))[:, None]
 
         unexplained = (weights * (self.clone(observation) - logged).square()).mean(dim=0)
         with frozen(critics):

@@ -62,6 +62,12 @@ def test_it_leaves_the_critics_gradients_alone():
     torch.testing.assert_close(*gradients)
 
 
+def test_batch_in_which_no_row_has_weight_gives_finite_losses():
+    algorithm = oracle.build("iql", trust_region=True)
+    algorithm.advantage_weight = torch.zeros_like
+    assert all(value.isfinite() for value in oracle.backward(algorithm, scored_batch(), []).values())
+
+
 def test_steps_ignore_the_units_of_q_and_never_move_what_the_log_never_varied():
     slopes = torch.tensor([[3.0, 100], [-4, 100]])
     for scale in (1e-4, 1e4):

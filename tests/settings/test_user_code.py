@@ -102,7 +102,7 @@ def test_awac_equals_its_formula():
 
 
 def test_examples_sweep_on_slurm_resume_bit_for_bit_and_outlive_their_files(cli, cluster):
-    settings = [*TINY, "steps=150", "log_every=7", "checkpoint_every=23"]
+    settings = [*TINY, "--preset", "published", "steps=150", "log_every=7", "checkpoint_every=23"]
     Path("cluster.yaml").write_text("cpus: 1\nmemory: 1G\n")
     facts = cli("submit", *REFERENCES, *settings, "--cluster", "cluster.yaml", "--out", "sweep", "--json").json()
     for number, reference in enumerate(REFERENCES):
@@ -166,7 +166,7 @@ def test_changed_idea_is_another_method_and_a_stopped_run_keeps_its_own_code(cli
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for words in (["init", "-q"], ["add", "idea.py", "helper.py"], ["commit", "-qm", "Idea"]):
         subprocess.run([*git, *words], check=True)
-    command = ["train", "idea.py:Idea", *TINY, "steps=6", "eval_every=3"]
+    command = ["train", "idea.py:Idea", *TINY, "--preset", "published", "steps=6", "eval_every=3"]
     cli(*command, "--out", "runs/first").ok()
     with stopping_at_evaluation():
         cli(*command, "--out", "stopped")

@@ -32,7 +32,7 @@ def metrics_of(folder):
 
 @pytest.mark.slow
 def test_jobs_compile_once_train_as_eagerly_and_resume_bit_for_bit_after_a_kill(cli, cpp_compiler):
-    command = ["train", "cql", *TINY, "log_every=10", "checkpoint_every=70", "critic_layers=1"]
+    command = ["train", "cql", *TINY, "--preset", "published", "log_every=10", "checkpoint_every=70", "critic_layers=1"]
     command += ["actor_layers=1", "critic_layer_norm=true"]
     cli(*command, "engine=eager", "steps=20", "--out", "eager").ok()
     command += ["engine=compiled", "steps=1000"]
