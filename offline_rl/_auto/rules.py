@@ -23,6 +23,7 @@ LONGEST_HORIZON = 333
 TARGET_RATE = 0.05
 VALUE_SIZE = 30
 LEAST_RADIUS = 0.7
+LEAST_IN_SAMPLE_RADIUS = 0.1
 GUIDED_RADIUS = 1.7
 UNGUIDED_RADIUS = 4
 AMPLE_SHORTFALL = 0.2
@@ -65,7 +66,7 @@ def choices_for(entry: RegisteredAlgorithm, survey: Survey, given: dict[str, Any
             Choice({"discount": discount}, why),
             _backups(survey, in_sample=entry.family == "iql"),
             _critics(survey, given.get("discount", discount)),
-            _distance_from_log(survey, has_trust_region="trust_region" in keys),
+            _distance_from_log(survey, "trust_region" in keys, in_sample=entry.family == "iql"),
             _light_penalty(survey),
         ]
     steps = given.get("steps", choices[0].values["steps"])
@@ -160,14 +161,16 @@ def _critics(survey: Survey, discount: float) -> Choice:
     )
 
 
-def _distance_from_log(survey: Survey, has_trust_region: bool) -> Choice:
+def _distance_from_log(survey: Survey, has_trust_region: bool, in_sample: bool) -> Choice:
     """There is room to improve as far as good episodes fall short of the best, and few episodes show little."""
     room = max(min(survey.shortfall / AMPLE_SHORTFALL, 1), survey.coverage**4)
     evidence = min(max(survey.episodes / AMPLE_EPISODES, survey.transitions / AMPLE_ROWS), 1)
     # Where the best episodes owe their place to luck, imitating them gains nothing, and only the critics can help.
     luck = max(1 - survey.persistence, survey.coverage**8)
     most = GUIDED_RADIUS + (UNGUIDED_RADIUS - GUIDED_RADIUS) * luck
-    radius = _rounded((LEAST_RADIUS + (most - LEAST_RADIUS) * room) * evidence**2)
+    # IQL's critics never meet the actor's own actions, so nothing corrects their slope there.
+    least = LEAST_IN_SAMPLE_RADIUS if in_sample and has_trust_region else LEAST_RADIUS
+    radius = _rounded((least + (most - least) * room) * evidence**2)
     # An actor with no trust region gets a fixed weight of Q against cloning, which grows with the same measures.
     value_weight = _rounded(radius * (1 + 99 * survey.coverage**8))
     values = {

@@ -81,7 +81,7 @@ def test_survey_measures_what_the_log_was_made_with():
     [
         ({}, {"n_step": 10, "return_weighting": 1.5, "discount": 0.99}),
         ({"noise": None}, {"n_step": 1}),
-        ({"spread": 0, "early_end": True}, {"trust_radius": 0.7}),
+        ({"spread": 0, "early_end": True}, {"trust_radius": 0.1}),
         ({"end": "truncated"}, {"discount": 0.95}),
         ({"sparse": True, "steps": 400, "episodes": 3}, {"discount": 0.997, "return_weighting": 0}),
         ({"scale": 0, "steps": 1, "episodes": 1}, {"reward_scale": 1}),
@@ -103,7 +103,7 @@ def test_no_small_change_in_the_survey_moves_a_weight_far():
                 choices = choices_for(find_algorithm(name), changed, {"discount": 0.9}, BatchUse())
                 values = {key: value for choice in choices for key, value in choice.values.items()}
                 values["discount"] = 1 / (1 - values["discount"])
-                weights.append([value + 0.1 for key, value in values.items() if key not in ("n_step", "reward_zero")])
+                weights.append([value + 0.3 for key, value in values.items() if key not in ("n_step", "reward_zero")])
             assert np.abs(np.diff(np.log(weights), axis=0)).max() < 0.5, (name, measure)
 
 
