@@ -58,7 +58,7 @@ def test_stopped_runs_go_on_and_report(cli, released):
         assert "Resuming at update 4" in result.err
         assert result.json()["step"] == 8
     cli("report", "offline", "online").ok()
-    assert "Estimated from the data" in Path("report.html").read_text()
+    assert "Verdicts from the data" in Path("report.html").read_text()
 
 
 def assert_acts(path, observations, actions):
@@ -148,4 +148,6 @@ FITTED_Q_KEYS |= {f".policies[].{key}" for key in ("estimate", "low", "high", "f
 def test_json_keys_stay(cli, released, short_fits):
     released("v1-runs")
     for command, keys in SURFACE["json_keys"].items():
-        assert set(keys) - FITTED_Q_KEYS <= surface.key_paths(cli(*shlex.split(command), "--json").json()), command
+        preset = ["--preset", "published"] if command.startswith("submit") else []  # Its dataset is on the hub.
+        found = cli(*shlex.split(command), *preset, "--json").json()
+        assert set(keys) - FITTED_Q_KEYS <= surface.key_paths(found), command

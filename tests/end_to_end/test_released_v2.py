@@ -149,5 +149,6 @@ def test_names_arguments_and_flags_stay():
         assert {one[0] for one in arguments} <= {one[0] for one in signatures[name]}
     flags = surface.flags()
     for command, expected in SURFACE["flags"].items():
-        assert set(expected) <= set(flags[command])
+        removed = {"--discount"} if command == "eval" else set()  # CHANGELOG.md gives the upgrade step.
+        assert set(expected) - removed <= set(flags[command])
     assert set(SURFACE["profile_keys"]) <= set(Profile.model_fields)

@@ -71,7 +71,7 @@ def test_more_steps_extend_runs_unless_the_grid_compares_lengths(cli):
 
 @pytest.mark.slow
 def test_extended_sweep_equals_one_that_was_long_from_the_start(cli):
-    arguments = ["bc", *TINY, "log_every=2", "eval_episodes=0", "keep_policies=1"]
+    arguments = ["bc", *TINY, "--preset", "published", "log_every=2", "eval_episodes=0", "keep_policies=1"]
     arguments.remove("eval_episodes=2")
     cli("train", *arguments, "steps=8", "--out", "whole").ok()
     (first,) = cli("submit", *arguments, "steps=4", "--local", "--json").json()["runs"]

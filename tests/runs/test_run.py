@@ -144,7 +144,9 @@ def test_setting_that_does_nothing_is_named_and_makes_no_other_method(cli):
     for seed, words in enumerate([[], ["epsilon=0.3", "laber_factor=2"]]):
         result = cli("train", "iql", *TINY, "steps=1", "--seed", seed, *words).ok()
     assert "do nothing in this run: epsilon=0.3, laber_factor=2" in result.err
-    assert [(row["method"], row["seeds"]) for row in cli("report", "runs", "--json").json()["scores"]] == [("iql", 2)]
+    assert [(row["method"], row["seeds"]) for row in cli("report", "runs", "--json").json()["scores"]] == [
+        ("iql (auto)", 2)
+    ]
 
 
 @pytest.mark.slow
