@@ -27,6 +27,8 @@ UNIFORM_VARIANCE = 1 / 3
 EXPLORING_SHARE = 0.5
 """The policy's own standard deviation, as a share of the log's."""
 SCORE_LIMITS = (-1.0, 2.0)
+AMPLE_AGREEMENT = 0.5
+MOST_BEFORE_TANH = 2.5
 TINY = 1e-12
 
 
@@ -57,6 +59,25 @@ def coverage(unexplained: Tensor, total: Tensor) -> Tensor:
     variety = (unexplained.mean() / UNIFORM_VARIANCE).clamp(max=1)
     independence = (unexplained.sum() / (total.sum() + TINY)).clamp(max=1)
     return variety * independence
+
+
+def agreement(slopes: Tensor, weights: Tensor) -> Tensor:
+    """The share of the slopes' mean square that the critics have in common: 1 if all of it, and 0 if they are noise.
+
+    slopes [K, B, A], weights [B, 1] -> [].
+    """
+    critics = len(slopes)
+    if critics == 1:
+        return slopes.new_ones(())
+    own = (weights * slopes.square()).mean()
+    pairs = (critics * (weights * slopes.mean(dim=0).square()).mean() - own) / (critics - 1)
+    return pairs / (own + TINY)
+
+
+def saturation(action: Tensor) -> Tensor:
+    """How far the actor is into the flat ends of its tanh, from where no gradient would bring it back."""
+    before_tanh = action.clamp(-1 + 1e-6, 1 - 1e-6).atanh()
+    return (before_tanh.abs() - MOST_BEFORE_TANH).relu().square().mean()
 
 
 def uphill_steps(slopes: Tensor, noise: Tensor, weights: Tensor) -> Tensor:
@@ -93,22 +114,28 @@ class TrustRegion(nn.Module):
         weights = (weights / weights.mean().clamp(min=TINY))[:, None]
 
         unexplained = (weights * (self.clone(observation) - logged).square()).mean(dim=0)
+        for_each_critic = action.detach().expand(critics.members, -1, -1)
         with frozen(critics):
-            slopes = torch.func.grad(lambda at: critics(observation, at).mean(dim=0).sum())(action.detach())
+            slopes = torch.func.grad(lambda at: critics.score(observation, at[:, :, None]).sum())(for_each_critic)
         with torch.no_grad():
             noise = unexplained.sqrt()
             total = (weights * (logged - (weights * logged).mean(dim=0)).square()).mean(dim=0)
             # Where every action was tried in every state, the critics can be followed anywhere.
             radius = settings.trust_radius * (1 + FULL_COVERAGE_GAIN * coverage(unexplained, total) ** COVERAGE_POWER)
             radius = radius * (algorithm.updates / (RAMP_SHARE * settings.steps)).clamp(max=1)
+            agreed = agreement(slopes * noise, weights)
+            radius = radius * (agreed / AMPLE_AGREEMENT).clamp(0, 1)
+            steps = uphill_steps(slopes.mean(dim=0), noise, weights)
             # The best episodes have the least to gain and the most to lose, so their actions move least.
-            target = logged + radius * uphill_steps(slopes, noise, weights) / preference[:, None].clamp(min=1)
+            target = logged + radius * steps / preference[:, None].clamp(min=1)
             exploring_std = (EXPLORING_SHARE * noise).clamp(min=0.01)
 
         losses = {
             "actor_loss": (weights * (action - target).square()).mean(),
             # The mean and the deviation may share hidden layers, which the mean needs more.
             "deviation_loss": 1e-3 * (log_std - exploring_std.log()).square().mean(),
+            "saturation_loss": saturation(action),
             "clone_loss": unexplained.mean(),
         }
-        return losses, {"trust_radius": radius, "cloning": (action.detach() - logged).square().mean()}
+        cloning = (action.detach() - logged).square().mean()
+        return losses, {"trust_radius": radius, "critic_agreement": agreed, "cloning": cloning}

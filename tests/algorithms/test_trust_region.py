@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import offline_rl
 from offline_rl import algorithms
 from offline_rl._replay.returns import return_scores
-from offline_rl.algorithms.trust_region import coverage, uphill_steps
+from offline_rl.algorithms.trust_region import agreement, coverage, saturation, uphill_steps
 from tests.support import oracle
 from tests.support.commands import TINY
 from tests.support.datasets import ID, episode, write_minari
@@ -26,6 +26,8 @@ def test_actors_gradient_is_that_of_cloning_minus_a_weighted_q(name):
     options = {"inverse_temperature": 0} if name == "iql" else {}
     algorithm = oracle.build(name, trust_region=True, trust_radius=1.7, return_weighting=0.6, steps=100, **options)
     algorithm.updates += 5  # Halfway up the ramp.
+    for weight in algorithm.critics.parameters():  # So that they agree in part.
+        weight.data[1].lerp_(weight.data[0], 0.5 if name == "iql" else 0.3)
     batch = scored_batch()
     observation, logged = batch["observation"], batch["action"]
     oracle.backward(algorithm, batch, oracle.drawn_noise(algorithm, batch))
@@ -38,8 +40,13 @@ def test_actors_gradient_is_that_of_cloning_minus_a_weighted_q(name):
     total = np.cov(logged.numpy().T, aweights=weights, ddof=0).trace()
     radius = 0.5 * 1.7 * (1 + 6 * (min(3 * variance.mean(), 1) * min(variance.sum() / total, 1)) ** 8)
     action = algorithm.actor.act(observation)
-    q = algorithm.critics(observation, action).mean(dim=0)
-    (slopes,) = torch.autograd.grad(q.sum(), action, retain_graph=True)
+    first, second = (torch.autograd.grad(q.sum(), action)[0] for q in (
+        algorithm.critics(observation, action)[member] for member in (0, 1)
+    ))  # fmt: skip
+    slopes = (first + second) / 2
+    shared, own = (weights @ terms.numpy() @ variance for terms in (first * second, (first**2 + second**2) / 2))
+    assert 0 < shared / own < 0.5
+    radius *= 2 * shared / own
     squares = (slopes.numpy() ** 2 * variance).mean(axis=1)
     size = torch.from_numpy(np.maximum(squares, np.average(squares, weights=weights)) ** 0.5)
     linear_q = (action * slopes * torch.from_numpy(variance)).mean(dim=1)
@@ -73,6 +80,19 @@ def test_steps_ignore_the_units_of_q_and_never_move_what_the_log_never_varied():
     for scale in (1e-4, 1e4):
         steps = uphill_steps(scale * slopes, noise=torch.tensor([0.2, 0]), weights=torch.ones(2, 1))
         torch.testing.assert_close(steps, 0.2 * torch.tensor([[3 / 2.5, 0], [-(2**0.5), 0]]))
+
+
+@pytest.mark.parametrize(
+    ("slopes", "expected"), [([2], 1), ([2, 2, 2], 1), ([2, -2], -1), ([3, 0, 0], 0), ([1, 3], 0.6)]
+)
+def test_agreement_is_the_critics_mean_product_over_their_mean_square(slopes, expected):
+    assert agreement(torch.tensor(slopes).float()[:, None, None], torch.ones(1, 1)).item() == pytest.approx(expected)
+
+
+def test_saturated_actor_is_pulled_back_as_hard_as_if_it_had_no_tanh():
+    before_tanh = torch.tensor([-4.5, 0, 2.4, 3.5], requires_grad=True)
+    saturation(before_tanh.tanh()).backward()
+    torch.testing.assert_close(before_tanh.grad, torch.tensor([-1, 0, 0, 0.5]), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
