@@ -73,9 +73,9 @@ def returns_of(log: Columns) -> np.ndarray:
     return np.bincount(log["episode"], log["reward"])
 
 
-def import_plant(kind: type[Plant], name: str, seed: int = 0) -> None:
+def import_plant(kind: type[Plant], name: str, seed: int = 0, **choices: Any) -> None:
     plant = kind(kind.LOGGED_EPISODES, np.random.default_rng(seed))
-    offline_rl.import_log(name, play(plant, plant.logging_policy()), **kind.CHOICES)
+    offline_rl.import_log(name, play(plant, plant.logging_policy()), **kind.CHOICES | choices)
 
 
 def sample_choices(probabilities: np.ndarray, rng: np.random.Generator) -> np.ndarray:

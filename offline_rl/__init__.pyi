@@ -25,9 +25,11 @@ from .api.datasets import (
 from .api.doctor import Finding, doctor
 from .api.evaluation import (
     BehaviourEstimate,
+    Decision,
     ExportedPolicy,
     ImportanceEstimate,
     Interval,
+    MeasureEstimate,
     Policy,
     RankedPolicy,
     Ranking,
@@ -52,6 +54,7 @@ __all__ = [
     "Coding",
     "Dataset",
     "DatasetInfo",
+    "Decision",
     "ExportedDataset",
     "ExportedPolicy",
     "Finding",
@@ -60,6 +63,7 @@ __all__ = [
     "Interval",
     "ListedDataset",
     "LoggedColumn",
+    "MeasureEstimate",
     "MethodScore",
     "OfflineRLError",
     "Policy",

@@ -48,6 +48,7 @@ def batch_use(settings: Settings, dataset: Manifest) -> BatchUse:
         columns = Columns.of(fetch(dataset.dataset_id))
         rows = Stream(2).at(0).integers(dataset.transitions, FITTED_ROWS)
         scalers = fit_scalers(dataset, columns, rows, settings.frame_stack, settings.normalize_observations)
+        scalers = scalers.with_past(dataset, settings)
         changes = {"sampler": "uniform", "trust_region": True}
         probed = settings.model_copy(update={key: value for key, value in changes.items() if hasattr(settings, key)})
         algorithm = form_for(entry.algorithm, scalers.spaces.discrete)(probed, scalers.spaces)

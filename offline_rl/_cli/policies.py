@@ -56,6 +56,9 @@ def evaluate(
     horizon: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Offline: judge stretches of N steps. [default: episodes]")
     ] = None,
+    limits: Annotated[
+        list[str] | None, typer.Option("--limit", metavar="LIMIT", help="Offline: such as 'hot<=0.01'. Repeatable.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Score saved policies in their environment; without one, say whether each beats the logging policy."""
@@ -77,14 +80,21 @@ def evaluate(
         offline = True
     if offline and online_flag:
         raise OfflineRLError(f"{online_flag} runs the environment, and --offline does not. Keep one.")
-    if not offline and (steps or horizon or noise):
-        raise OfflineRLError("--steps, --horizon and --noise belong to the estimate from data. Add --offline.")
+    if not offline and (steps or horizon or noise or limits):
+        raise OfflineRLError("--steps, --horizon, --noise and --limit belong to the estimate from data. Add --offline.")
 
     from offline_rl.api import evaluation
 
     if offline:
         result = evaluation.estimate(
-            paths, policy or "all", dataset=dataset, steps=steps, horizon=horizon, seed=seed or 0, noise=noise
+            paths,
+            policy or "all",
+            dataset=dataset,
+            steps=steps,
+            horizon=horizon,
+            seed=seed or 0,
+            noise=noise,
+            limit=limits or (),
         )
         _show_rankings(result if isinstance(result, list) else [result], as_json)
         return
@@ -179,9 +189,10 @@ def _show_rankings(rankings: "list[Ranking]", as_json: bool) -> None:
 
 
 def _ranking_text(ranking: "Ranking") -> str:
-    from offline_rl._ope.results import gain_text
+    from offline_rl._ope.results import gain_text, measure_rows
 
     rows = [["policy", "verdict", "gain [95%]", "why"]]
     rows += [[policy.name, policy.verdict, gain_text(policy.gain), policy.reason] for policy in ranking.policies]
     earned = f"On {ranking.dataset}, {LOGGER} earned {amount(ranking.logger.real.value)} an episode."
-    return "\n".join([ranking.verdict, "", aligned(rows), "", earned, *ranking.notes])
+    tables = filter(None, [rows, measure_rows([(policy.name, policy) for policy in ranking.policies])])
+    return "\n\n".join([ranking.verdict, *map(aligned, tables), "\n".join([earned, *ranking.notes])])

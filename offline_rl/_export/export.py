@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import logging
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,16 +15,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError, first_line
 from offline_rl._core.files import write_all
-from offline_rl._export.logged_values import add_words, as_words, in_logged_values, left_to_the_caller, logged_examples
+from offline_rl._export.guarded import guarded
+from offline_rl._export.logged_values import Recoding, add_words, as_words, left_to_the_caller
 from offline_rl._export.programs import Port, Program, program_of
 from offline_rl._policy.files import EXPORT_FORMAT, EXPORT_FORMAT_VERSION
+from offline_rl._policy.guard import guard_card
 from offline_rl._policy.policy import PolicyModule
 from offline_rl._runs.run import Run
 from offline_rl._schema.codec import columns_of, element_offsets
 from offline_rl._schema.manifest import Manifest
 from offline_rl._schema.spaces import choices_of
+from offline_rl._settings.limits import limits_card
+from offline_rl._train.guard import saved_guard
 
 SUFFIXES = (".onnx", ".pt2", ".json")
 OPSET = 18
@@ -63,20 +69,26 @@ def export_paths(out: Path) -> list[Path]:
 
 
 @torch.no_grad()
-def convert(run: Run, policy: PolicyModule, step: int, stochastic: bool) -> tuple[bytes, bytes, dict[str, Any]]:
+def convert(
+    run: Run, policy: PolicyModule, step: int, stochastic: bool, verdict: dict[str, Any] | None = None
+) -> tuple[bytes, bytes, dict[str, Any]]:
     """The ONNX graph, the torch program and the card. Both programs are checked to act as the policy does."""
     dataset = run.record.dataset
     stored = program_of(policy, dataset, stochastic)
-    program = in_logged_values(stored, dataset)
+    recoding = Recoding(stored, dataset)
+    guard = saved_guard(run)
+    if not guard.is_fitted:
+        warn(f"{run.path} has no log to compare inputs with, so `in_support` says only whether they are finite.")
+    program = guarded(stored, recoding, guard, policy.observation_scaler.frames)
     generator = torch.Generator().manual_seed(0)
 
     def examples(rows: int) -> tuple[Tensor, ...]:
-        return logged_examples(program, _examples(policy, stored.inputs, rows, generator))
+        return recoding.logged_inputs(_examples(policy, stored.inputs, rows, generator))
 
     traced, model = _trace(program, examples(TRACED_ROWS))
     add_words(model, program)
     low, high = _action_bounds(policy, dataset)
-    steps = 1 if policy.actor.is_plain else CHECKED_STEPS
+    steps = 1 if policy.is_plain else CHECKED_STEPS
     least_size = min(float(np.subtract(high, low).max()), 1)
     _require_same_outputs(program, traced, model, [examples(CHECKED_ROWS) for _ in range(steps)], least_size)
     saved = io.BytesIO()
@@ -96,6 +108,10 @@ def convert(run: Run, policy: PolicyModule, step: int, stochastic: bool) -> tupl
         "high": high,
         "sampling": program.sampling,
         "caller_must": left_to_the_caller(dataset),
+        "guard": guard_card(guard, dataset),
+        "limits": limits_card(run.settings, dataset),
+        "remembers": list(map(str, dataset.lags)),
+        "verdict": verdict,
     }
     model.metadata_props.add(key=EXPORT_FORMAT, value=json.dumps(card))
     return model.SerializeToString(), saved.getvalue(), card
@@ -111,7 +127,7 @@ def _trace(program: Program, examples: tuple[Tensor, ...]) -> tuple[torch.export
     inputs = [port["name"] for port in program.inputs]
     outputs = [port["name"] for port in program.outputs]
     batch = torch.export.Dim("batch")
-    sizes = {"arrays": tuple({0: batch} for _ in examples)}
+    sizes = {"logged": tuple({0: batch} for _ in examples)}
     try:
         with _quiet():
             traced = torch.export.export(program.module.eval(), examples, dynamic_shapes=sizes)
@@ -156,7 +172,7 @@ def _examples(policy: PolicyModule, ports: Sequence[Port], rows: int, generator:
     for index, port in enumerate(ports):
         values = torch.rand(rows, *port["shape"][1:], generator=generator)
         if "initial" in port:
-            values = torch.tensor(port["initial"]).expand_as(values)
+            values = torch.tensor(math.nan if port["initial"] is None else port["initial"]).expand_as(values)
         elif index < len(ranges):
             low, high = ranges[index]
             values = low + values * (high - low)
@@ -171,18 +187,15 @@ def _require_same_outputs(
     """A state is carried from step to step, since tracing would freeze whatever an actor remembers by other means."""
     from onnx.reference import ReferenceEvaluator
 
-    def listed(outputs: Any) -> list[Any]:
-        return list(outputs) if isinstance(outputs, tuple) else [outputs]
-
     previous: dict[str, Tensor] = {}
     for examples in steps:
         pairs = list(zip(program.inputs, examples, strict=True))
         inputs = {port["name"]: previous.get(f"next_{port['name']}", example) for port, example in pairs}
         with _quiet():
-            by_torch = listed(traced.module()(*inputs.values()))
+            by_torch = traced.module()(*inputs.values())
             feed = {port["name"]: as_words(port, inputs[port["name"]]) for port in program.inputs}
             by_onnx: Any = ReferenceEvaluator(model).run(None, feed)
-        expected = listed(program.module(*inputs.values()))
+        expected = program.module(*inputs.values())
         for port, wanted, of_torch, of_onnx in zip(program.outputs, expected, by_torch, by_onnx, strict=True):
             torch_agrees = _agree(np.asarray(wanted), np.asarray(of_torch), least_size)
             if not (torch_agrees and _agree(as_words(port, wanted), np.asarray(of_onnx), least_size)):

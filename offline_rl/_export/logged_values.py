@@ -1,8 +1,7 @@
 """Exported programs that take a log's own values, and answer in its own codes.
 
 Torch has no tensors of text. Its program takes and gives a word's position in the card's `codes`, and the ONNX graph is
-then given nodes that look the words up. A program cannot raise an error of its own, so it refuses an unknown code or a
-missing value by reading past the end of a table, which both runtimes report.
+then given nodes that look the words up.
 """
 
 import math
@@ -61,19 +60,18 @@ class _Columns(nn.Module):
             flat = flat.double() + self.offsets
         return flat.reshape((*leading, *self.shape))
 
-    def stored(self, logged: Tensor, checks_missing: bool) -> Tensor:
+    def stored(self, logged: Tensor) -> Tensor:
+        """A missing value becomes NaN, and an unknown code -1."""
         flat = logged.reshape(*logged.shape[: logged.dim() - len(self.shape)], self.field.size)
         if self.codes:
             positions = []
-            for element, codes in enumerate(self.codes):
+            for element in range(len(self.codes)):
                 matches = (flat[..., element, None] == self.table[self.edges[element] : self.edges[element + 1]]).long()
-                past_the_end = len(codes) * (1 - matches.sum(-1))
-                positions.append(torch.arange(len(codes))[matches.argmax(-1) + past_the_end])
+                positions.append(matches.argmax(-1) + matches.sum(-1) - 1)
             return torch.stack(positions, dim=-1).reshape(logged.shape)
-        if self.field.kind != "box":
+        if self.field.dtype != "float32":
             return logged
-        if checks_missing:
-            flat = flat + torch.zeros(1, dtype=flat.dtype)[self._is_missing(flat).long()]
+        flat = torch.where(self._is_missing(flat), math.nan, flat)
         if self.offsets is not None:
             flat = (flat - self.offsets).float()
         return flat.reshape(logged.shape)
@@ -89,20 +87,18 @@ class _Columns(nn.Module):
         return is_missing
 
 
-class _InLoggedValues(nn.Module):
+class Recoding(nn.Module):
+    """Between a program's stored values and the log's own. It changes nothing if the import did not."""
+
     def __init__(self, program: Program, dataset: Manifest) -> None:
         super().__init__()
-        coding = dataset.coding
-        assert coding
-        self.inner = program.module
-        self.action_fields = len(dataset.actions)
-        self.checks_missing = bool(coding.fill_forward) or any(column.missing for column in coding.observations)
+        self.dataset = dataset
         self.shifts_mean = (program.sampling or "").startswith("clip")  # A Gaussian's mean is in the action's units.
         self.inputs: Any = nn.ModuleList()
-        for field in dataset.observations:
-            self.inputs.append(_Columns(codec.columns_of(dataset, "observation", field), field, field.shape))
         self.outputs: Any = nn.ModuleList()
-        for field in dataset.actions:
+        for field in dataset.observations if dataset.coding else ():
+            self.inputs.append(_Columns(codec.columns_of(dataset, "observation", field), field, field.shape))
+        for field in dataset.actions if dataset.coding else ():
             columns = codec.columns_of(dataset, "action", field)
             if field.kind == "box" or len(columns) == 1 or dataset.environment:
                 self.outputs.append(_Columns(columns, field, field.shape))
@@ -112,43 +108,44 @@ class _InLoggedValues(nn.Module):
                 self.outputs.append(_Columns([column], field, column.shape, start))
                 start += math.prod(column.shape)
 
-    def forward(self, *arrays: Tensor) -> Tensor | tuple[Tensor, ...]:
-        stored = [part.stored(array, self.checks_missing) for part, array in zip(self.inputs, arrays, strict=False)]
-        inner = self.inner(*stored, *arrays[len(stored) :])
-        inner = inner if isinstance(inner, tuple) else (inner,)
-        actions = [part.logged(inner[part.columns[0].field]) for part in self.outputs]
-        others = list(inner[self.action_fields :])
+    def stored_inputs(self, logged: Sequence[Tensor]) -> list[Tensor]:
+        stored = [part.stored(array) for part, array in zip(self.inputs, logged, strict=False)]
+        return [*stored, *logged[len(stored) :]]
+
+    def logged_inputs(self, stored: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        logged = [part.logged(array).contiguous() for part, array in zip(self.inputs, stored, strict=False)]
+        return *logged, *stored[len(logged) :]
+
+    def logged_outputs(self, stored: Sequence[Tensor]) -> list[Tensor]:
+        if not self.dataset.coding:
+            return list(stored)
+        actions = [part.logged(stored[part.columns[0].field]) for part in self.outputs]
+        others = list(stored[len(self.dataset.actions) :])
         if self.shifts_mean:
             others[0] = self.outputs[0].logged(others[0])
-        return (*actions, *others) if len(actions) + len(others) > 1 else actions[0]
+        return actions + others
 
-
-def in_logged_values(program: Program, dataset: Manifest) -> Program:
-    if not dataset.coding:
-        return program
-    module = _InLoggedValues(program, dataset)
-    inputs = list(program.inputs)
-    for index, part in enumerate(module.inputs):
-        # A log's plain numbers are the input `observation`, whether or not it has categories beside them.
-        is_plain = inputs[index]["name"] == "observation/observation" and not dataset.environment
-        inputs[index] = part.port(inputs[index], "observation" if is_plain else inputs[index]["name"])
-    outputs = []
-    for part in module.outputs:
-        stored = program.outputs[part.columns[0].field]
-        is_named = len(module.outputs) > 1 and not dataset.environment
-        outputs.append(part.port(stored, f"action/{part.columns[0].name}" if is_named else stored["name"]))
-    others = program.outputs[module.action_fields :]
-    if module.shifts_mean:
-        others[0] = others[0] | {"dtype": outputs[0]["dtype"]}
-    sampling = "codes[0][choice(probabilities)]" if program.sampling and "codes" in outputs[0] else program.sampling
-    return Program(module, inputs, outputs + others, sampling)
-
-
-def logged_examples(program: Program, stored: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Inputs for `in_logged_values`, from those of the program within it."""
-    parts = program.module.inputs if isinstance(program.module, _InLoggedValues) else []
-    logged = [part.logged(example).contiguous() for part, example in zip(parts, stored, strict=False)]
-    return (*logged, *stored[len(logged) :])
+    def described(self, program: Program) -> Program:
+        """The program with the ports that it has in the log's values."""
+        dataset = self.dataset
+        if not dataset.coding:
+            return program
+        inputs = list(program.inputs)
+        for index, part in enumerate(self.inputs):
+            # A log's plain numbers are the input `observation`, whether or not it has categories beside them.
+            is_plain = inputs[index]["name"] == "observation/observation" and not dataset.environment
+            inputs[index] = part.port(inputs[index], "observation" if is_plain else inputs[index]["name"])
+        outputs = []
+        for part in self.outputs:
+            stored = program.outputs[part.columns[0].field]
+            is_named = len(self.outputs) > 1 and not dataset.environment
+            outputs.append(part.port(stored, f"action/{part.columns[0].name}" if is_named else stored["name"]))
+        others = program.outputs[len(dataset.actions) :]
+        if self.shifts_mean:
+            others[0] = others[0] | {"dtype": outputs[0]["dtype"]}
+        draws_code = program.sampling and "codes" in outputs[0]
+        sampling = "codes[0][choice(probabilities)]" if draws_code else program.sampling
+        return Program(program.module, inputs, outputs + others, sampling)
 
 
 def as_words(port: Port, values: Any) -> np.ndarray:
@@ -178,7 +175,7 @@ def add_words(model: Any, program: Program) -> None:
             table: dict[str, Any] = {"keys_strings": words, "values_int64s": positions, "default_int64": -1}
             graph.node.insert(0, helper.make_node("LabelEncoder", [name], [inner], domain="ai.onnx.ml", **table))
         else:
-            table = {"keys_int64s": positions, "values_strings": words}
+            table = {"keys_int64s": positions, "values_strings": words, "default_string": ""}
             graph.node.append(helper.make_node("LabelEncoder", [inner], [name], domain="ai.onnx.ml", **table))
     if any(node.domain == "ai.onnx.ml" for node in graph.node):
         model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
@@ -197,12 +194,14 @@ def left_to_the_caller(dataset: Manifest) -> list[str]:
         )
     if coding.fill_forward:
         lines.append(
-            "In place of a missing value, pass the column's last value in this episode, for up to "
-            f"{coding.fill_forward} steps in a row. The programs keep no earlier observations."
+            "In place of a missing value, the import took the column's last value, for up to "
+            f"{coding.fill_forward} steps in a row. The programs do not: pass that value, or hand back control."
         )
     tokens = list(dict.fromkeys(token for column in coding.observations for token in column.missing))
     if tokens:
-        lines.append(f"The log marks a missing value as {codec.listed_codes(tokens)}. The programs fail on one.")
+        lines.append(
+            f"The log marks a missing value as {codec.listed_codes(tokens)}. The programs give no action for one."
+        )
     for column in coding.observations:
         if column.resized:
             height, width, *_ = column.shape

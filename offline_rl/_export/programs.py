@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Random
 from offline_rl._policy.files import kind_of
-from offline_rl._policy.policy import PolicyModule
+from offline_rl._policy.policy import HISTORY, LAST_ACTION, PolicyModule
+from offline_rl._schema.codec import element_labels, element_offsets
 from offline_rl._schema.manifest import Manifest
 from offline_rl._schema.spaces import choices_of
 from offline_rl.nets.actors import GOAL
@@ -34,7 +35,7 @@ class Program:
 
 
 def program_of(policy: PolicyModule, dataset: Manifest, stochastic: bool) -> Program:
-    """A program that takes and gives values as the store holds them."""
+    """A program that takes and gives values as the store holds them. Its module first takes which rows were seen."""
     frames = policy.observation_scaler.frames
     inputs = []
     for field in policy.observation_scaler.fields:
@@ -46,11 +47,11 @@ def program_of(policy: PolicyModule, dataset: Manifest, stochastic: bool) -> Pro
         outputs.append(_port(field.label("action"), dtype, field.shape, dataset.element_names.get("action")))
     if stochastic:
         return _with_distribution(policy, inputs, outputs)
-    if policy.actor.is_plain:
-        return Program(policy, inputs, outputs)
+    if policy.is_plain:
+        return Program(_Plain(policy), inputs, outputs)
     if policy.actor.takes_goal and dataset.coding:
         raise OfflineRLError("An export cannot recode a goal as the import did. Use `offline_rl.load_policy`.")
-    return _with_state(policy, inputs, outputs)
+    return _with_state(policy, dataset, inputs, outputs)
 
 
 def _port(name: str, dtype: str, shape: Sequence[int], columns: list[str] | None = None) -> Port:
@@ -60,6 +61,8 @@ def _port(name: str, dtype: str, shape: Sequence[int], columns: list[str] | None
 def _with_distribution(policy: PolicyModule, inputs: list[Port], outputs: list[Port]) -> Program:
     kind = kind_of(policy.actor)
     actions = policy.action_scaler
+    if policy.limits or policy.past:
+        raise OfflineRLError("A drawn action would escape the policy's limits and memory. Leave out --stochastic.")
     if kind not in SAMPLING:
         raise OfflineRLError(f"The policy is {kind}, with no distribution to export. Leave out --stochastic.")
     if len(actions.fields) > 1 or len(actions.parts) > actions.discrete:
@@ -69,36 +72,50 @@ def _with_distribution(policy: PolicyModule, inputs: list[Port], outputs: list[P
     return Program(_WithDistribution(policy), inputs, outputs + [port | {"name": name} for name in names], sampling)
 
 
-class _WithDistribution(nn.Module):
+class _Plain(nn.Module):
     def __init__(self, policy: PolicyModule) -> None:
         super().__init__()
         self.policy = policy
-        self.kind = kind_of(policy.actor)
 
-    def forward(self, *arrays: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, is_seen: Tensor, *arrays: Tensor) -> tuple[Tensor, ...]:
+        actions = self.policy(*arrays)
+        return actions if isinstance(actions, tuple) else (actions,)
+
+
+class _WithDistribution(_Plain):
+    def forward(self, is_seen: Tensor, *arrays: Tensor) -> tuple[Tensor, ...]:
         scaler = self.policy.action_scaler
         action = self.policy(*arrays)
         distribution = self.policy.actor(self.policy.observation_scaler(arrays))
-        if self.kind == "categorical":
+        kind = kind_of(self.policy.actor)
+        if kind == "categorical":
             return action, distribution.exp()
         mean, log_std = distribution
         std = log_std.exp().expand_as(mean)
-        if self.kind == "gaussian":
+        if kind == "gaussian":
             (mean,) = scaler.from_unit(mean)
             std = std * (scaler.high - scaler.low) / 2
         return action, mean.reshape(action.shape), std.reshape(action.shape)
 
 
-def _with_state(policy: PolicyModule, inputs: list[Port], outputs: list[Port]) -> Program:
-    module = _WithState(policy)
+def _with_state(policy: PolicyModule, dataset: Manifest, inputs: list[Port], outputs: list[Port]) -> Program:
+    module = _WithState(
+        policy, [offset for field in dataset.actions for offset in element_offsets(dataset, "action", field)]
+    )
     if policy.actor.takes_goal:
         inputs += [port | {"name": port["name"].replace("observation", GOAL, 1)} for port in inputs]
-    inputs.append(_port("reward", "float32", ()))
-    for name, (first,) in module.first_state.items():
-        dtype = str(first.dtype).removeprefix("torch.")
-        initial = first.flatten()[0].item() if len(first.unique()) == 1 else first.tolist()
-        inputs.append(_port(f"state/{name}", dtype, first.shape) | {"initial": initial})
-        outputs.append(_port(f"next_state/{name}", dtype, first.shape))
+    if not policy.actor.is_plain:
+        inputs.append(_port("reward", "float32", ()))
+    for key, (first,) in module.first_state.items():
+        name = key.removeprefix("actor.")
+        port = _port("", str(first.dtype).removeprefix("torch."), first.shape)
+        initial: Any = first.flatten()[0].item() if len(first.unique()) == 1 else first.tolist()
+        if key == LAST_ACTION:
+            port["columns"] = [label for field in dataset.actions for label in element_labels(dataset, "action", field)]
+            port["dtype"] = "float32" if module.offsets is None else "float64"
+            initial = None  # JSON has no NaN, and NumPy reads this as one.
+        inputs.append(port | {"name": f"state/{name}", "initial": initial})
+        outputs.append(port | {"name": f"next_state/{name}"})
     for number, (distribution, shape) in enumerate(module.draws):
         inputs.append(_port(f"noise/{number}", "float32", shape) | {"distribution": distribution})
     return Program(module, inputs, outputs)
@@ -130,12 +147,17 @@ class GivenRandom(Random):
 class _WithState(nn.Module):
     """From the observation, any goal, the last reward, the state and any noise, to the action and the next state."""
 
-    def __init__(self, policy: PolicyModule) -> None:
+    offsets: Tensor | None
+
+    def __init__(self, policy: PolicyModule, action_offsets: Sequence[float]) -> None:
         super().__init__()
         self.policy = policy
-        self.first_state = policy.actor.initial_state(1)
+        kept = ("actor.", LAST_ACTION, HISTORY)  # The caller stacks the frames.
+        self.first_state = {key: first for key, first in policy.initial_state(1).items() if key.startswith(kept)}
         if policy.actor.takes_goal:
-            del self.first_state[GOAL]
+            del self.first_state[f"actor.{GOAL}"]
+        has_offsets = policy.past and any(action_offsets)
+        self.register_buffer("offsets", torch.tensor(action_offsets, dtype=torch.float64) if has_offsets else None)
         random = GivenRandom(None)
         rows = 7
         flat = torch.zeros(rows, policy.spaces.observation_size)
@@ -144,13 +166,18 @@ class _WithState(nn.Module):
             raise OfflineRLError("The policy draws noise whose first dimension is not the batch. Draw it per row.")
         self.draws = [(distribution, shape[1:]) for distribution, shape in random.asked]
 
-    def forward(self, *arrays: Tensor) -> tuple[Tensor, ...]:
-        scaler = self.policy.observation_scaler
+    def forward(self, is_seen: Tensor, *arrays: Tensor) -> tuple[Tensor, ...]:
+        policy = self.policy
+        scaler = policy.observation_scaler
         given = iter(arrays)
         flat = scaler([next(given) for _ in scaler.fields])
-        state = {GOAL: scaler([next(given) for _ in scaler.fields])} if self.policy.actor.takes_goal else {}
-        reward = next(given)
-        state |= {name: next(given) for name in self.first_state}
-        action, changed = self.policy.actor.step(flat, reward, state, GivenRandom(list(given)), False)
-        state |= changed
-        return *self.policy.in_raw_units(flat, action), *(state[name].clone() for name in self.first_state)
+        state = {f"actor.{GOAL}": scaler([next(given) for _ in scaler.fields])} if policy.actor.takes_goal else {}
+        reward = torch.zeros_like(flat[:, 0]) if policy.actor.is_plain else next(given)
+        state |= {key: next(given) for key in self.first_state}
+        if self.offsets is not None:
+            state[LAST_ACTION] = (state[LAST_ACTION] - self.offsets).float()
+        flat = policy.with_past(flat, state)
+        actions, state = policy.decide(flat, reward, state, GivenRandom(list(given)), is_seen=is_seen)
+        if self.offsets is not None:
+            state[LAST_ACTION] = state[LAST_ACTION].double() + self.offsets
+        return *actions, *(state[key] for key in self.first_state)

@@ -12,7 +12,7 @@ import numpy as np
 from offline_rl._core.lists import abbreviated
 from offline_rl._importer.cells import ValueColumn, as_cells, read_cells
 from offline_rl._importer.formula import Formula
-from offline_rl._importer.options import ImportOptions, flag, split_names
+from offline_rl._importer.options import ImportOptions, flag, measure_of, split_names
 from offline_rl._importer.readers.table import Table, by_number, listed, no_such, plain_name
 from offline_rl._store.source import BadData
 
@@ -73,7 +73,7 @@ _SERIES_NAMES = "(env|agent|worker|robot|machine|device|asset)_?(id|idx|index)"
 class Columns:
     roles: Roles
     """The reward's and the propensity's formula have the columns that they read. A flag's formula is a column of its
-    own, named by its text, and the columns that it reads have the role `operand`."""
+    own, named by its text. The columns that it or a measure reads have the role `operand`."""
     formulas: Mapping[str, Formula]
     categorical: Sequence[str]
     unused: Sequence[str]
@@ -85,7 +85,7 @@ class Columns:
     def lines(self) -> list[str]:
         shown = self.roles | {role: [formula.text] for role, formula in self.formulas.items()}
         shown |= {"operand": [], "not used": list(self.unused)}
-        return [f"  {role.replace('_', ' '):<17}{listed(names)}" for role, names in shown.items() if names]
+        return [f"  {role.replace('_', ' '):<16} {listed(names)}" for role, names in shown.items() if names]
 
 
 class NameRoles:
@@ -234,12 +234,21 @@ def _given_roles(names: Sequence[str], options: ImportOptions) -> tuple[Roles, d
                 raise BadData(f"{flag(role)} cannot hold next()", "Flag the row whose action ended the episode.")
             roles["operand"] = [*roles.get("operand", ()), *formula.columns]
             roles[role] = [formula.text]
+    for name, text in map(measure_of, options.measure):
+        formula = Formula(f"`{text}`" if text in names else text, names)
+        formulas[measure_role(name)] = formula
+        roles["operand"] = list(dict.fromkeys([*roles.get("operand", ()), *formula.columns]))
     # A column may have two roles, as a time that is also observed; but not these.
     for first, second in (("observation", "action"), ("observation", "next_observation"), ("terminated", "truncated")):
         for name in roles.get(first, ()):
             if name in roles.get(second, ()):
                 raise BadData(f"the flags give {name!r} two roles, {flag(first)} and {flag(second)}", "Give it one.")
     return roles, formulas
+
+
+def measure_role(name: str) -> str:
+    """The key of a measure's formula."""
+    return f"measure {name}"
 
 
 def _formula(text: str, names: Sequence[str]) -> Formula | None:

@@ -87,7 +87,9 @@ def import_log(
 ) -> Store:
     """`log` is a path, a list of paths, a DataFrame or a mapping; or None, to take the files that `config` lists."""
     saved = ImportFile.read(config) if config else ImportFile(None, [], {})
-    options = parse_options(saved.choices | {key: value for key, value in choices.items() if value is not None})
+    given_choices = {key: value for key, value in choices.items() if value is not None}
+    # A saved `prev()` was part of the observation, and gives way with it.
+    options = parse_options(saved.choices | ({"past": ()} if "observation" in given_choices else {}) | given_choices)
     if log is None:
         log = saved.files
     elif isinstance(log, str | os.PathLike):

@@ -12,6 +12,8 @@ from offline_rl._core.errors import OfflineRLError, did_you_mean
 
 MAX_CHARACTERS = 2000
 """For a formula, or for one name or wildcard."""
+MOST_STEPS_BACK = 100
+MOST_MEASURES = 32
 SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 
 Names = str | tuple[str, ...] | None
@@ -21,6 +23,7 @@ RowLayout = Literal["standard", "arrival", "autoreset", "goal-flags", "one-step"
 Parse = Callable[[Any], Any]
 """Takes text, or a Python value. Raises ValueError with the reason."""
 _LAYOUTS = get_args(RowLayout)
+_PREV = re.compile(r"(?:^|(?<=,))\s*prev\s*\(((?:[^()]|\([^()]*\))*)\)\s*(?:,|$)", re.IGNORECASE)
 
 
 def split_names(names: str | Sequence[str] | None) -> Sequence[str]:
@@ -48,6 +51,47 @@ def _names(value: Any) -> Names:
 
 def _tokens(value: Any) -> tuple[str, ...]:
     return tuple(token for item in _items(value) for token in split_names(str(item)) if token)
+
+
+def lag_of(text: str) -> tuple[str, int]:
+    """The column and the steps of `prev(COLUMN, N)`."""
+    match = _PREV.fullmatch(text)
+    column, comma, steps = (match[1] if match else "").partition(",")
+    if not column.strip("` ") or (comma and not (steps.strip().isdecimal() and 1 <= int(steps) <= MOST_STEPS_BACK)):
+        raise ValueError(f"write prev(COLUMN) or prev(COLUMN, N), with N from 1 to {MOST_STEPS_BACK}")
+    return column.strip("` "), int(steps or 1)
+
+
+def _split_off_lags(names: Any) -> tuple[Any, list[str]]:
+    """The plain names, in the form in which they were given; and each `prev()` among them."""
+    items = _items(names)
+    lags = [f"prev({inner})" for item in items if isinstance(item, str) for inner in _PREV.findall(_text(item))]
+    if not lags:
+        return names, []
+    plain = list(filter(None, (_PREV.sub("", _text(item)).strip(", ") for item in items)))
+    return (plain[0] if plain and isinstance(names, str) else plain or None), lags
+
+
+def _lags(value: Any) -> tuple[str, ...]:
+    others, lags = _split_off_lags(value)
+    pairs = [lag_of(text) for text in (*lags, *_items(others or []))]
+    return tuple(f"prev({column}, {steps})" for column, steps in dict.fromkeys(pairs))
+
+
+def measure_of(text: str) -> tuple[str, str]:
+    """The name and the formula of `NAME: FORMULA`. A formula alone is its own name."""
+    match = re.fullmatch(r"\s*(\w[\w -]*?)\s*(?::|=(?!=))(.+)", text, re.DOTALL)
+    return (match[1], match[2].strip()) if match else (text.strip(), text.strip())
+
+
+def _measures(value: Any) -> tuple[str, ...]:
+    items = [f"{name}: {formula}" for name, formula in value.items()] if isinstance(value, Mapping) else _items(value)
+    texts = tuple(map(_text, items))
+    if len({measure_of(text)[0].casefold() for text in texts}) < len(texts):
+        raise ValueError("two measures have one name")
+    if len(texts) > MOST_MEASURES:
+        raise ValueError(f"it is over the limit of {MOST_MEASURES} measures")
+    return texts
 
 
 def _one_of(*words: str) -> Parse:
@@ -116,7 +160,7 @@ def _option(parse: Parse, metavar: str | None, description: str, default: Any = 
 class ImportOptions:
     """The keywords of `import_log`, which are also the flags of `offline-rl import` and the keys of an import file."""
 
-    observation: Names = _option(_names, "COLUMNS", "Names or wildcards, joined by commas.")
+    observation: Names = _option(_names, "COLUMNS", "Names, wildcards or prev(COLUMN, N), joined by commas.")
     action: Names = _option(_names, "COLUMNS", "Names or wildcards, joined by commas.")
     next_observation: Names = _option(_names, "COLUMNS", "`none` uses the following row.")
     reward: str | None = _option(_text, "COLUMN", "A column, a formula such as '-abs(room - 21)', or none.")
@@ -162,21 +206,26 @@ class ImportOptions:
     d4rl: str | None = _option(_text, "NAME", "Which official D4RL file it is, or none.")
     infos: bool = _option(_switch, None, "Keep the numeric infos too.", False)
     drop_invalid: bool = _option(_switch, None, "Leave out transitions with NaN or infinity.", False)
+    measure: tuple[str, ...] = _option(_measures, "NAME:FORMULA", "To judge and limit, as 'hot: T > 332'.", ())
+    past: tuple[str, ...] = _option(_lags, "prev(COLUMN,N)", "The same as naming it in --observation.", ())
 
 
 def parse_options(choices: Mapping[str, Any]) -> ImportOptions:
     parsers = {field.name: field.metadata["parse"] for field in dataclasses.fields(ImportOptions)}
     parsed = {}
+    past: list[str] = []
     for key, value in choices.items():
         if key not in parsers:
             hint = did_you_mean(key[:100], parsers)
             raise OfflineRLError(f"{key[:100]!r} is not a choice of an import.{hint} See `offline-rl import --help`.")
         try:
-            if value is not None:
-                parsed[key] = parsers[key](value)
+            plain, lags = _split_off_lags(value) if key == "observation" else (value, [])
+            past += _lags(lags)
+            if plain is not None:
+                parsed[key] = parsers[key](plain)
         except ValueError as error:
             raise OfflineRLError(f"{flag(key)} {value!r:.100} is not valid: {error}.") from None
-    return ImportOptions(**parsed)
+    return ImportOptions(**parsed | {"past": _lags([*past, *parsed.get("past", ())])})
 
 
 def choices_of(options: ImportOptions) -> dict[str, Any]:

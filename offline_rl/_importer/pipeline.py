@@ -11,8 +11,9 @@ from offline_rl._core.lists import abbreviated
 from offline_rl._importer.cells import is_code
 from offline_rl._importer.columns import TIME_ROLES, Columns
 from offline_rl._importer.episodes import Layout
+from offline_rl._importer.lags import find_lags
 from offline_rl._importer.layout import detect_layout
-from offline_rl._importer.options import ImportOptions, RowLayout, choices_of, flag
+from offline_rl._importer.options import ImportOptions, RowLayout, choices_of, flag, measure_of
 from offline_rl._importer.ordering import Log, put_in_order
 from offline_rl._importer.overlaps import drop_overlaps
 from offline_rl._importer.padding import drop_padding
@@ -87,9 +88,15 @@ def read_log(
         "source": facts["source"] | reading,
         "has_rewards": "reward" in roles or "reward" in columns.formulas,
         "has_propensities": "propensity" in roles or "propensity" in columns.formulas,
+        "lags": find_lags(options.past, encoder),
+        "measures": dict(map(measure_of, options.measure)),
         "notes": (*facts.get("notes", ()), *first.notes, *_assumptions(log, encoder, surveys), *notes.lines()),
     }
     description = encoder.description.model_copy(update={**facts, **known})
+    if description.lags:
+        if layout.row_layout == "one-step":
+            raise BadData("each of its rows stands alone, so prev() has nothing to look back at", "Leave it out.")
+        note(f"  a policy also sees, and remembers by itself, {', '.join(map(str, description.lags))}")
     sentinels = (fault for survey in surveys.values() for fault in survey.sentinel_faults())
     faults = (*first.faults, *columns.doubts, *notes.lines(faults=True), *sentinels, *copied_action_faults(rows))
     return LogSource(description, rows, log, layout, encoder, faults, len(log.rows))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from offline_rl._importer.clock import Clock
-from offline_rl._importer.columns import is_clock
+from offline_rl._importer.columns import is_clock, measure_role
 from offline_rl._importer.episodes import (
     Layout,
     MarkedRows,
@@ -19,6 +19,7 @@ from offline_rl._importer.episodes import (
 )
 from offline_rl._importer.formula import Convert
 from offline_rl._importer.layout import ARRIVAL
+from offline_rl._importer.options import measure_of
 from offline_rl._importer.ordering import Log, different_series_fix
 from offline_rl._importer.rows import MOST_NAMED, as_matrix, name_cells, per_row
 from offline_rl._importer.spaces import Encoder
@@ -26,6 +27,7 @@ from offline_rl._importer.survey import FLOAT32_MAX, HUGE
 from offline_rl._schema.codec import filled_forward, listed_codes
 from offline_rl._schema.spaces import SpaceField
 from offline_rl._store.source import DROP_HINT, BadData, Notes, Transitions
+from offline_rl._store.store import measure_path
 from offline_rl._store.validation import as_stored
 
 Values = Mapping[str, np.ndarray]
@@ -113,7 +115,12 @@ class _Block:
         is_earned = is_step & _finite(rewards)
         returns = _sums(rewards[is_earned], np.bincount(episodes[is_earned], minlength=len(lengths)))
         stored_actions = self._encode_actions(actions, keep)
-        infos = zip(self.log.rows.roles.get("info", ()), self._values("info"), strict=True)
+        info_columns = zip(self.log.rows.roles.get("info", ()), self._values("info"), strict=True)
+        infos = {tuple(name.split("/")[1:] or [name]): values[keep] for name, values in info_columns}
+        for name, _ in map(measure_of, self.log.options.measure):
+            values = self._evaluate(measure_role(name), now, after, has_after)
+            self._note_rows(keep & ~_finite(values), f"the measure {name!r} has no value, and its mean leaves it out")
+            infos[measure_path(name)] = np.where(_finite(values), values, np.nan)[keep]
         transitions = Transitions(
             self._encode_observations([*now.values(), *masks], keep),
             self._encode_observations([*after.values(), *next_masks], keep),
@@ -124,7 +131,7 @@ class _Block:
             lengths=lengths[is_stored],
             logged_steps=step_counts[is_stored],
             logged_returns=returns[is_stored],
-            infos={tuple(name.split("/")[1:] or [name]): values[keep] for name, values in infos},
+            infos=infos,
             propensities=self._propensities(keep, stored_actions) if "propensity" in self.log.rows.roles else None,
         )
         return transitions, rewards[is_lost]

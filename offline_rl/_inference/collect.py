@@ -116,7 +116,9 @@ class Replay:
         if steps and steps > self.saved_steps:
             warn(f"{run.path} has taken only {self.saved_steps:,} steps, so the dataset has no more.")
         origin = {"kind": "collect", "run": run.record.id, "policy": "replay"}
-        self.description = Description.model_validate(dataset.model_dump() | {"source": origin, "notes": ()})
+        self.description = Description.model_validate(
+            dataset.model_dump() | {"source": origin, "notes": (), "measures": {}}
+        )
 
     def episodes(self) -> Generator[Episode, None, None]:
         done = 0

@@ -38,6 +38,27 @@ class ValueReader:
         arrays = self._recoded(value) if self.columns else [self._plain(value, field) for field in self.fields]
         return [self._checked(array, field) for array, field in zip(arrays, self.fields, strict=True)]
 
+    def read_with_gaps(self, value: Any) -> tuple[list[np.ndarray], np.ndarray]:
+        """As `read`, but a value that is missing, not finite or unknown is no error, and nothing is filled forward.
+
+        A valid value stands in for it. The second result says which rows and frames have none such.
+        """
+        arrays = self._recoded(value, True) if self.columns else [self._plain(value, field) for field in self.fields]
+        is_whole: Any = True
+        stored = []
+        for array, field in zip(arrays, self.fields, strict=True):
+            leading = array.shape[: max(array.ndim - len(field.shape), 0)]
+            if array.shape != (*leading, *field.shape) or (np.ndim(is_whole) and np.shape(is_whole) != leading):
+                return self.read(value), np.array(True)  # Whoever knows the shapes to expect refuses it.
+            with np.errstate(all="ignore"):
+                is_valid = np.isfinite(array.astype(np.float32))
+            if field.categories:
+                low, high = (np.reshape(side, field.shape) for side in (field.low, field.high))
+                is_valid &= (array >= low) & (array <= high)
+            is_whole = is_whole & is_valid.reshape(*leading, -1).all(axis=-1)
+            stored.append(self._checked(np.where(is_valid, array, low if field.categories else 0), field))
+        return stored, np.asarray(is_whole)
+
     def is_single(self, arrays: Sequence[np.ndarray]) -> bool:
         return all(array.shape == field.shape for array, field in zip(arrays, self.fields, strict=True))
 
@@ -71,14 +92,15 @@ class ValueReader:
             raise OfflineRLError(f"{label} holds a value outside its space, {describe([field], True)}. Check it.")
         return cast
 
-    def _recoded(self, value: Any) -> list[np.ndarray]:
+    def _recoded(self, value: Any, with_gaps: bool = False) -> list[np.ndarray]:
         rows = []
         leading_axes = set()
         for column, cells in zip(self.columns, self._cells(value), strict=True):
-            numbers = _stored_numbers(column, cells)
+            numbers = _stored_numbers(column, cells, with_gaps)
             leading = numbers.shape[: max(numbers.ndim - len(column.shape), 0)]
             leading_axes.add(leading)
-            rows.append(self._filled(column, numbers.reshape(-1, *column.shape), is_single=not leading))
+            numbers = numbers.reshape(-1, *column.shape)
+            rows.append(numbers if with_gaps else self._filled(column, numbers, is_single=not leading))
         if len(leading_axes) > 1:
             raise OfflineRLError(f"The {self.root}'s columns differ in their number of rows. Give each the same.")
         arrays = codec.joined(self.columns, rows, self.fields)
@@ -139,8 +161,8 @@ def _is_one_column(value: Any, names: Sequence[str]) -> bool:
     return len(names) == 1 and getattr(value, "ndim", None) == 1 and names[0] not in value
 
 
-def _stored_numbers(column: LoggedColumn, cells: Any) -> np.ndarray:
-    """A column's cells as stored numbers, with NaN for a missing one."""
+def _stored_numbers(column: LoggedColumn, cells: Any, with_gaps: bool) -> np.ndarray:
+    """A column's cells as stored numbers, with NaN for a missing one; `with_gaps`, for an unreadable one too."""
     cells = np.asarray(cells)
     if cells.dtype == object and cells.ndim == 1 and len(cells) and np.ndim(cells[0]):  # A DataFrame's column of lists.
         cells = np.array(cells.tolist())
@@ -162,11 +184,12 @@ def _stored_numbers(column: LoggedColumn, cells: Any) -> np.ndarray:
         is_missing = np.isin(cells, sentinels.astype(cells.dtype) if cells.dtype.kind == "f" else sentinels)
         values = np.where(is_missing, np.nan, cells.astype(np.float64))
     else:
-        values = np.array([_number(column, cell, missing) for cell in cells.flat], np.float64)
-    return codec.encoded(column, values.reshape(-1, *column.shape)).astype(np.float64).reshape(cells.shape)
+        values = np.array([_number(column, cell, missing, with_gaps) for cell in cells.flat], np.float64)
+    stored = codec.encoded(column, values.reshape(-1, *column.shape), allow_unknown=with_gaps)
+    return stored.astype(np.float64).reshape(cells.shape)
 
 
-def _number(column: LoggedColumn, cell: Any, missing: set[str | float]) -> float:
+def _number(column: LoggedColumn, cell: Any, missing: set[str | float], with_gaps: bool) -> float:
     text = str(cell).strip()
     if cell is None or text.lower() in (*codec.NO_VALUE, "<na>") or codec.code_key(cell) in missing:
         return math.nan
@@ -175,6 +198,8 @@ def _number(column: LoggedColumn, cell: Any, missing: set[str | float]) -> float
             raise ValueError(text)
         return parse_number(text, ".")
     except ValueError:
+        if with_gaps:
+            return math.nan
         raise OfflineRLError(f"{column.name!r} holds {text!r}, which is not a plain number. Give it one.") from None
 
 
@@ -194,3 +219,16 @@ def logged_action(dataset: Description, arrays: Sequence[np.ndarray], is_single:
     if len(fields) == 1 and (fields[0].kind == "box" or len(columns) == 1):
         return rows_or_one(codec.joined(columns, decoded, fields)[0])
     return {column.name: rows_or_one(values) for column, values in zip(columns, decoded, strict=True)}
+
+
+def without_action(action: Any, is_seen: np.ndarray) -> Any:
+    """What `logged_action` gave, with no plausible value in the rows whose observation was not seen."""
+    if is_seen.all():
+        return action
+    if isinstance(action, dict):
+        return {key: without_action(part, is_seen) for key, part in action.items()}
+    if isinstance(action, tuple):
+        return tuple(without_action(part, is_seen) for part in action)
+    values = np.array(action, dtype=object if isinstance(action, str) else None)
+    values[~is_seen] = {"f": math.nan, "i": codec.NO_CHOICE}.get(values.dtype.kind, "")
+    return values if isinstance(action, np.ndarray) else values.item()

@@ -1,8 +1,9 @@
 """What `offline_rl.load_policy` and `offline_rl.load_algorithm` return."""
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +12,13 @@ from torch import Tensor
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Stream
-from offline_rl._inference.logged_values import ValueReader, logged_action, with_last_axis
+from offline_rl._inference.logged_values import ValueReader, logged_action, with_last_axis, without_action
+from offline_rl._policy.guard import Guard
 from offline_rl._policy.policy import PolicyModule
 from offline_rl._runs.run import Run
-from offline_rl._schema.manifest import Manifest
+from offline_rl._schema.spaces import describe
 from offline_rl._train.building import LoadedAlgorithm
+from offline_rl._train.guard import saved_guard
 from offline_rl._train.requirements import store_of
 from offline_rl.algorithms import IQL, Dreamer, EfficientZero
 from offline_rl.algorithms.dt import DecisionActor
@@ -23,19 +26,28 @@ from offline_rl.algorithms.dt import DecisionActor
 ROWS_AT_ONCE = 4096
 
 
+class Decision(NamedTuple):
+    """What `Policy.act` gives. Where `in_support` is false, the observation is unlike the log's: hand back control."""
+
+    action: Any
+    in_support: Any
+    """A bool, or for a batch an array of them."""
+
+
 class Policy:
     """Call it with one raw observation, or with a batch, for actions in the environment's or the log's units.
 
     An observation is an array, a Dict or Tuple as the environment gives it, or a mapping from the log's column names.
-    A policy with memory, with `frame_stack`, or whose log was filled forward, remembers single observations until
-    `reset()`. With `frame_stack`, a batch is [rows, frames, ...]. `reward` is that of the last step, for a policy that
-    uses it.
+    A policy with memory, with `prev()` or `frame_stack`, or whose log was filled forward, remembers single observations
+    until `reset()`. With `frame_stack`, a batch is [rows, frames, ...]. `reward` is that of the last step, for a policy
+    that uses it.
     """
 
-    def __init__(self, module: PolicyModule, dataset: Manifest) -> None:
+    def __init__(self, module: PolicyModule, run: Run) -> None:
         self._module = module
-        self._dataset = dataset
-        self._reader = ValueReader(dataset, "observation")
+        self._run = run
+        self._dataset = run.record.dataset
+        self._reader = ValueReader(self._dataset, "observation")
         self._stream = Stream(0)
         self._calls = 0
         self.reset()
@@ -58,27 +70,59 @@ class Policy:
             self._state = module.with_goal(self._state, [torch.from_numpy(array)[None] for array in arrays])
         self._reader.reset()
 
-    @torch.no_grad()
     def __call__(self, observation: Any, reward: float | None = None) -> Any:
+        """The action, with no guard. A missing or unknown value is an error."""
+        arrays = self._reader.read(observation)
+        return self._action(arrays, reward, None)
+
+    @torch.no_grad()
+    def act(self, observation: Any, reward: float | None = None) -> Decision:
+        """The action, and whether to trust it. Where a value is missing, not finite or unknown, there is no action."""
+        arrays, is_whole = self._reader.read_with_gaps(observation)
+        is_single = self._reader.is_single(arrays)
+        frames = 1 if is_single else self._module.observation_scaler.frames
+        if not is_single:
+            self._reader.require_batch(arrays, frames)
+        is_seen = is_whole.reshape(-1, frames).all(axis=1) & math.isfinite(reward or 0)
+        in_support = is_seen & self._guard(list(map(torch.from_numpy, arrays)), frames).numpy()
+        action = self._action(arrays, reward, torch.from_numpy(is_seen))
+        if is_single:
+            return Decision(without_action(action, is_seen[0]), bool(in_support[0]))
+        return Decision(without_action(action, is_seen), in_support)
+
+    def took(self, action: Any) -> None:
+        """Say that this action was taken in place of the policy's last, as by a fallback, or before its first."""
+        reader = ValueReader(self._dataset, "action")
+        arrays = reader.read(action)
+        if any(array.size != field.size for array, field in zip(arrays, reader.fields, strict=True)):
+            raise OfflineRLError(f"took() takes one action, {describe(reader.fields)}. Give it that.")
+        self._state |= self._module.after_action(list(map(torch.from_numpy, arrays)))
+
+    @functools.cached_property
+    def _guard(self) -> Guard:
+        return saved_guard(self._run)
+
+    @torch.no_grad()
+    def _action(self, arrays: Sequence[np.ndarray], reward: float | None, is_seen: Tensor | None) -> Any:
         if self._lacks_goal:
             raise OfflineRLError("This policy needs a goal. Call reset(goal=OBSERVATION) first.")
         module = self._module
-        arrays = self._reader.read(observation)
         is_single = self._reader.is_single(arrays)
         random = self._stream.at(self._calls)
         self._calls += 1
         if is_single:
             if reward is None and isinstance(module.actor, DecisionActor) and self._state["actor.step"].item() == 1:
                 warn("This policy counts its target return down. Pass each step's reward: policy(observation, reward).")
-            rows = [torch.from_numpy(array)[None] for array in arrays]
-            actions, self._state = module.step(rows, torch.tensor([float(reward or 0)]), self._state, random)
+            flat, frames = module.observe([torch.from_numpy(array)[None] for array in arrays], self._state)
+            rewards = torch.tensor([float(reward or 0)])
+            actions, following = module.decide(flat, rewards, self._state, random, is_seen=is_seen)
+            self._state |= following | (frames if is_seen is None or is_seen.all() else {})
         else:
             self._reader.require_batch(arrays, module.observation_scaler.frames)
-            if module.actor.initial_state(1):
+            if module.actor.initial_state(1) or module.past:
                 raise OfflineRLError("This policy has memory, so it takes one observation at a time, in their order.")
             flat = module.observation_scaler([torch.from_numpy(array) for array in arrays])
-            action, _ = module.actor.step(flat, torch.zeros(len(flat)), {}, random, False)
-            actions = module.in_raw_units(flat, action)
+            actions, _ = module.decide(flat, torch.zeros(len(flat)), {}, random)
         return logged_action(self._dataset, [action.numpy() for action in actions], is_single)
 
 
@@ -92,7 +136,7 @@ class TrainedAlgorithm:
 
     def __init__(self, run: Run, loaded: LoadedAlgorithm) -> None:
         self.algorithm = loaded.algorithm
-        self.policy = Policy(loaded.policy, run.record.dataset)
+        self.policy = Policy(loaded.policy, run)
         self.step = loaded.step
         self._run = run
         self._loaded = loaded
@@ -170,6 +214,8 @@ class TrainedAlgorithm:
     def _read_observations(self, observations: Any) -> tuple[Tensor, bool]:
         """A single observation counts as an episode's first, which fills a stack of frames."""
         module = self._loaded.policy
+        if module.past:
+            raise OfflineRLError(f"The networks of {self._run.path} also read earlier steps. Use its `policy` instead.")
         reader = ValueReader(self._run.record.dataset, "observation")
         arrays = reader.read(observations)
         if reader.is_single(arrays):

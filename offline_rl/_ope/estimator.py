@@ -1,6 +1,6 @@
 """Fits the estimators to one log. They then judge each policy alone, so that its figures depend on no other."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from offline_rl._core.lists import abbreviated
 from offline_rl._ope import verdict
@@ -10,9 +10,11 @@ from offline_rl._ope.dataset import EvaluationDataset
 from offline_rl._ope.dynamics import usual_steps
 from offline_rl._ope.importance_sampling import Reweighting
 from offline_rl._ope.intervals import logged_margin
-from offline_rl._ope.model_based import ModelEstimator
-from offline_rl._ope.results import BehaviourEstimate, Interval, PolicyEstimate
+from offline_rl._ope.measures import logged_means
+from offline_rl._ope.model_based import ModelEstimator, Simulated
+from offline_rl._ope.results import BehaviourEstimate, Interval, MeasureEstimate, PolicyEstimate
 from offline_rl._ope.states import why_no_model
+from offline_rl._settings.limits import MeasureLimit, measure_named
 
 
 class Estimator:
@@ -39,7 +41,8 @@ class Estimator:
         self.reweighting = Reweighting(data, behaviour, seed) if data.spaces.discrete else None
         self.notes = tuple(self._notes())
 
-    def estimate(self, agent: Agent, step: int | None = None) -> PolicyEstimate:
+    def estimate(self, agent: Agent, step: int | None = None, limits: Sequence[MeasureLimit] = ()) -> PolicyEstimate:
+        """`limits` name their measures by formula."""
         real = self.logger.real
         modelled = verdict.Gain(None, (why_no_model(self.data) or "",))
         simulated = pessimistic = None
@@ -53,7 +56,10 @@ class Estimator:
         reweighted = self.reweighting.estimate(agent) if self.reweighting else None
         robust = reweighted.doubly_robust if reweighted else None
         gain = verdict.combined(modelled, verdict.by_weights(robust, real) if robust else None)
-        word, reason = verdict.judge(gain)
+        formulas = self.data.store.manifest.measures
+        limits = [limit._replace(name=measure_named(limit.name, formulas) or limit.name) for limit in limits]
+        measures = tuple(self._measures(simulated, limits))
+        word, reason = verdict.within_limits(*verdict.judge(gain), limits, {one.name: one.value for one in measures})
         return PolicyEstimate(
             verdict=word,
             reason=reason,
@@ -64,11 +70,28 @@ class Estimator:
             leaving_share=simulated.leaving_share if simulated else None,
             unsupported_share=simulated.unsupported_share if simulated else None,
             reweighted=reweighted,
+            measures=measures,
             step=step,
             dataset=self.data.store.manifest.dataset_id,
             logger=self.logger,
             notes=self.notes,
         )
+
+    def _measures(self, simulated: Simulated | None, limits: Sequence[MeasureLimit]) -> Iterator[MeasureEstimate]:
+        formulas = self.data.store.manifest.measures
+        for index, (name, logged) in enumerate(zip(formulas, logged_means(self.data) if formulas else (), strict=True)):
+            value = None
+            if self.model and simulated:
+                value = verdict.measure_by_model(simulated, index, self.model.response, logged)
+                value = Interval(value.value) if self.fault else value
+            values = self.data.columns.measures[name]
+            # A formula that the log never set off may still be an amount, such as an overshoot.
+            is_share = (values == 1).any() and ((values == 0) | (values == 1) | values.isnan()).all()
+            if is_share:
+                value = value and _as_share(value)
+                logged = _as_share(logged)
+            its_limits = tuple(dict.fromkeys(str(limit) for limit in limits if limit.name == name))
+            yield MeasureEstimate(name, formulas[name], value, logged, its_limits)
 
     def _notes(self) -> Iterator[str]:
         data = self.data
@@ -91,6 +114,12 @@ class Estimator:
             pairs = zip(past.features.tolist(), past.lags.tolist(), strict=True)
             used = dict.fromkeys(f"{names[feature]} at t-{lag}" for feature, lag in pairs)
             yield f"The past helps it, so it is also given {abbreviated(list(used))}."
+
+
+def _as_share(interval: Interval) -> Interval:
+    """Cut to between 0 and 1."""
+    value, low, high = (end if end is None else min(max(end, 0.0), 1.0) for end in vars(interval).values())
+    return Interval(value or 0.0, low, high)
 
 
 def _sum(first: Interval, second: Interval) -> Interval:

@@ -11,6 +11,7 @@ from offline_rl._ope.checks import helpful_past, misses_an_effect, response_to_a
 from offline_rl._ope.dataset import EvaluationDataset, evenly
 from offline_rl._ope.dynamics import fit_dynamics
 from offline_rl._ope.intervals import paired_gain
+from offline_rl._ope.measures import MeasureModel, simulated_mean
 from offline_rl._ope.rollouts import Simulator
 from offline_rl._ope.states import Past, States
 
@@ -32,6 +33,8 @@ class Simulated(NamedTuple):
     """From 0, for the logging policy's likeliest actions, to 1, for those that it never takes."""
     unsupported_share: float
     leaving_share: float
+    measures: tuple[tuple[float, float, float], ...] = ()
+    """For each measure: its mean over the steps, and its own `chance` and `spread`."""
 
 
 class ModelEstimator:
@@ -45,7 +48,9 @@ class ModelEstimator:
             self.model = fit_dynamics(states, past, steps, seed)
         self.response = response_to_actions(self.model, behaviour, seed)
         self.misses_an_effect = misses_an_effect(self.model)
-        self.simulator = Simulator(self.model, seed)
+        self.simulator = Simulator(
+            self.model, MeasureModel(self.model, steps, seed) if data.columns.measures else None, seed
+        )
         held_out = self.model.logged_inputs(evenly(data.split[1], MOST_ROWS))
         self._most_disagreement = OUTSIDE * self._disagreement(held_out).quantile(0.99)
 
@@ -66,5 +71,12 @@ class ModelEstimator:
             inputs[:, : data.spaces.vector_size], rollouts.actions.flatten(0, 2)[sample]
         )
         outside = self._disagreement(inputs) > self._most_disagreement
-        shares = [float(values.float().mean()) for values in (distances, unsupported, outside)]
-        return Simulated(gain * data.per_episode, chance * data.per_episode, spread * data.per_episode, *shares)
+        return Simulated(
+            gain=gain * data.per_episode,
+            chance=chance * data.per_episode,
+            spread=spread * data.per_episode,
+            distance=float(distances.mean()),
+            unsupported_share=float(unsupported.float().mean()),
+            leaving_share=float(outside.float().mean()),
+            measures=tuple(map(simulated_mean, rollouts.measures.unbind(dim=-1))),
+        )

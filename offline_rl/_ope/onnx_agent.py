@@ -28,6 +28,7 @@ from offline_rl._policy.policy import as_action
 from offline_rl._schema import codec
 from offline_rl._schema.manifest import Manifest
 from offline_rl._schema.spaces import numeric, without_ones
+from offline_rl._settings.limits import parse_measure_limits
 
 NOISE = "noise"
 _DTYPES = {"float": "float32", "double": "float64", "string": "object"}
@@ -46,6 +47,7 @@ class OnnxAgent:
         described = {port["name"]: port for port in card.get("inputs", ())}
         self.ports = [described.get(value.name, {}) | _port(value) for value in self.session.get_inputs()]
         self.takes_noise = any(port["name"] == NOISE for port in self.ports)
+        self.limits = parse_measure_limits(";".join(card.get("limits", {}).get("measures", ())))
         self.frames = card.get("frames", 1)
         self.observed = [port for port in self.ports if not self._is_further(port)]
         self._bind_observations(has_card=bool(card))

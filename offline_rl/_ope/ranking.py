@@ -17,6 +17,7 @@ from offline_rl._ope.estimator import Estimator
 from offline_rl._ope.onnx_agent import OnnxAgent
 from offline_rl._ope.results import RankedPolicy, Ranking
 from offline_rl._runs.run import Run
+from offline_rl._settings.limits import MeasureLimit, limits_by_formula, measure_limits_of, measure_limits_on
 from offline_rl._sources.fetch import fetch, reopen
 from offline_rl._store.integrity import check_for_training
 from offline_rl._store.store import Store
@@ -32,6 +33,7 @@ class Candidate(NamedTuple):
     agent: Agent
     run: Run | None = None
     step: int | None = None
+    limits: tuple[MeasureLimit, ...] = ()
 
 
 def stores_for(runs: Sequence[Run], dataset: str | None, has_outsiders: bool) -> list[tuple[Store, Sequence[Run]]]:
@@ -58,23 +60,36 @@ def kept_policies(runs: Sequence[Run], which: str, algorithm: type | None, store
         for path in run.saved_policies(which):
             policy, step = saved_policy(run, path, algorithm)
             agent = ModuleAgent(str(run.path), policy, trained_on, store.manifest)
-            yield Candidate(f"{run.path} at update {step:,}", agent, run, step)
+            yield Candidate(f"{run.path} at update {step:,}", agent, run, step, limits_of(run))
+
+
+def limits_of(run: Run) -> tuple[MeasureLimit, ...]:
+    return limits_by_formula(measure_limits_of(run.settings, run.record.dataset), run.record.dataset)
 
 
 def outside_policies(outsiders: Sequence[tuple[str, Outsider]], noise: str | None, store: Store) -> list[Candidate]:
     candidates = []
     for name, source in outsiders:
         if isinstance(source, Path):
-            candidates.append(Candidate(name, OnnxAgent(source, store.manifest, noise or "normal")))
+            agent = OnnxAgent(source, store.manifest, noise or "normal")
+            candidates.append(Candidate(name, agent, limits=agent.limits))
         else:
             candidates.append(Candidate(name, FunctionAgent(name, source, store.manifest)))
-    if noise and not any(isinstance(agent, OnnxAgent) and agent.takes_noise for _, agent, *_ in candidates):
+    if noise and not any(isinstance(one.agent, OnnxAgent) and one.agent.takes_noise for one in candidates):
         raise OfflineRLError("--noise feeds an ONNX file's input named noise, and no policy has one. Leave it out.")
     return candidates
 
 
-def rank(store: Store, candidates: Sequence[Candidate], steps: int | None, horizon: int | None, seed: int) -> Ranking:
-    """The estimate of a run's policy is also kept in that run."""
+def rank(
+    store: Store,
+    candidates: Sequence[Candidate],
+    steps: int | None,
+    horizon: int | None,
+    seed: int,
+    limit: str | None = None,
+) -> Ranking:
+    """The estimate of a run's policy is also kept in that run. `limit` holds for all, beside their own."""
+    shared = limits_by_formula(measure_limits_on(limit, store.manifest), store.manifest)
     dataset_id = store.manifest.dataset_id
     if not store.manifest.has_rewards:
         raise OfflineRLError(f"{dataset_id} has no rewards to estimate. Import it with --reward.")
@@ -85,7 +100,7 @@ def rank(store: Store, candidates: Sequence[Candidate], steps: int | None, horiz
         for candidate in candidates:  # A policy that cannot act is refused before the first fit.
             _try_out(candidate.agent, data)
         estimator = Estimator(data, seed, steps)
-        judged = [(candidate, estimator.estimate(candidate.agent, candidate.step)) for candidate in candidates]
+        judged = [(one, estimator.estimate(one.agent, one.step, one.limits + shared)) for one in candidates]
     judged.sort(key=lambda pair: results.ranking_key(pair[1]))
 
     ranked = []

@@ -19,6 +19,7 @@ FILE_NAME = "estimates.json"
 BETTER = "better"
 CANNOT_TELL = "cannot tell"
 WORSE = "worse"
+BREAKS_LIMIT = "breaks a limit"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +65,25 @@ class BehaviourEstimate:
     """The most steps that a policy is followed for."""
 
 
+@dataclasses.dataclass(frozen=True)
+class MeasureEstimate:
+    """A measure's mean over the steps, for a policy and for the logging policy."""
+
+    name: str
+    formula: str
+    value: Interval | None
+    """None if there are no rollouts."""
+    logged: Interval
+    limits: tuple[str, ...] = ()
+    """Those that the policy is held to."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolicyEstimate:
     """All that a log says of one policy. Returns are undiscounted, for an episode, and in the reward's own units."""
 
     verdict: str
-    """`better` or `worse` than the logging policy, or `cannot tell`."""
+    """`better` or `worse` than the logging policy, `cannot tell`, or `breaks a limit`."""
     reason: str
     gain: Interval | None
     """Its return less the logging policy's. None if no estimator applies."""
@@ -83,6 +97,7 @@ class PolicyEstimate:
     unsupported_share: float | None = None
     """The share of its steps with an action that the logging policy would hardly take."""
     reweighted: ImportanceEstimate | None = None
+    measures: tuple[MeasureEstimate, ...] = ()
     step: int | None = None
     """The update at which a run kept it."""
     dataset: str = dataclasses.field(repr=False)
@@ -112,7 +127,9 @@ class Ranking:
 
 
 def ranking_key(estimate: PolicyEstimate) -> tuple[int, float]:
-    return (BETTER, CANNOT_TELL, WORSE).index(estimate.verdict), -estimate.gain.value if estimate.gain else math.inf
+    return (BETTER, CANNOT_TELL, WORSE, BREAKS_LIMIT).index(
+        estimate.verdict
+    ), -estimate.gain.value if estimate.gain else math.inf
 
 
 def gain_text(gain: Interval | None) -> str:
@@ -125,6 +142,27 @@ def gain_text(gain: Interval | None) -> str:
         return f"{signed(gain.value)} [no bounds]"
     low, high = ("no bound" if end is None else signed(end) for end in (gain.low, gain.high))
     return f"{signed(gain.value)} [{low}, {high}]"
+
+
+def measure_text(value: Interval | None) -> str:
+    if not value:
+        return ""
+    ends = "no bounds" if value.low is None or value.high is None else f"{value.low:.4g}, {value.high:.4g}"
+    return f"{value.value:.4g} [{ends}]"
+
+
+def measure_rows(ranked: Sequence[tuple[str, PolicyEstimate]]) -> list[list[str]]:
+    """A header, the logging policy, and each policy with its limits. Empty if the dataset has no measures."""
+    measures = ranked[0][1].measures
+    if not measures:
+        return []
+    rows = [["Mean a step [95%]", *(measure.name for measure in measures), "Limits"]]
+    rows.append(["The logging policy", *(measure_text(measure.logged) for measure in measures), ""])
+    for name, estimate in ranked:
+        values = {(measure.name, measure.formula): measure.value for measure in estimate.measures}
+        texts = [measure_text(values.get((measure.name, measure.formula))) for measure in measures]
+        rows.append([name, *texts, "; ".join(limit for measure in estimate.measures for limit in measure.limits)])
+    return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
 
 
 def conclusion(ranked: Sequence[tuple[str, PolicyEstimate]]) -> str:
@@ -177,6 +215,13 @@ def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
         "logger": {"real": {"value": logged}},
         "notes": notes,
     }
+
+
+def latest_verdict(run: Run, step: int) -> dict[str, Any] | None:
+    """Of the policy that was kept at this update, for an export's card."""
+    estimates = [estimate for estimate in read_estimates(run) if estimate.step == step]
+    keys = "verdict", "reason", "warnings", "gain", "measures", "dataset", "notes"
+    return {key: dataclasses.asdict(estimates[-1])[key] for key in keys} if estimates else None
 
 
 def save_estimate(run: Run, new: PolicyEstimate) -> None:

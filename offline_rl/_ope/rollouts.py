@@ -5,6 +5,7 @@ stretch, step by step (Buesing et al. 2019). So rare events, such as a change of
 did, and every policy meets the luck that the logging policy had. Each of K members plays the same N stretches.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from offline_rl._core.random import Stream
 from offline_rl._ope.agents import Agent
 from offline_rl._ope.dataset import LARGE_LOG, evenly
 from offline_rl._ope.dynamics import MEMBERS, Dynamics
+from offline_rl._ope.measures import MeasureModel
 from offline_rl._ope.states import logged_history
 from offline_rl.nets.actors import chosen
 
@@ -34,6 +36,8 @@ class Rollouts(NamedTuple):
     rewards: Tensor
     inputs: Tensor
     actions: Tensor
+    measures: Tensor
+    """These are NaN instead."""
 
 
 class _Noise(NamedTuple):
@@ -48,9 +52,10 @@ class _Noise(NamedTuple):
 class Simulator:
     """It plays each policy alone and with the same random numbers, so a policy's figures depend on no other."""
 
-    def __init__(self, model: Dynamics, seed: int) -> None:
+    def __init__(self, model: Dynamics, measures: MeasureModel | None, seed: int) -> None:
         data = model.data
         self.model = model
+        self.measures = measures
         self.seed = seed
         most_steps = MOST_STEPS if len(data.rows) <= LARGE_LOG else MOST_STEPS_IF_LARGE
         most_steps = min(most_steps, MOST_VALUES // (data.spaces.vector_size + data.spaces.action_size))
@@ -104,18 +109,26 @@ class Simulator:
         logged = model.data.actions(starts[:1])[0]
         size = (steps, *shape)
         record = Rollouts(
-            running.new_zeros(size), torch.zeros(size), torch.zeros(*size, width), logged.new_zeros(size + logged.shape)
+            running.new_zeros(size),
+            torch.zeros(size),
+            torch.zeros(*size, width),
+            logged.new_zeros(size + logged.shape),
+            torch.full((*size, len(model.data.columns.measures)), math.nan),
         )
         stream = Stream(self.seed)
         agent.start(numbers.numel(), self.seed)
         for time in range(steps):
             observation = model.states.arrays(states[running])
-            taken = self._in_training_units(agent.act(numbers[running], observation, reward[running], stream.at(time)))
+            chosen_actions = agent.act(numbers[running], observation, reward[running], stream.at(time))
+            taken = self._in_training_units(chosen_actions)
             action = taken.new_zeros(*running.shape, *taken.shape[1:])
             action[running] = taken
             features = model.states.features(states, action)
             inputs = model.inputs(features, history)
-            states, reward, ended = self._step(states, inputs, time, columns)
+            after, reward, ended = self._step(states, inputs, time, columns)
+            if self.measures:
+                record.measures[time, :, columns] = self.measures(states, chosen_actions, inputs, after, running)
+            states = after
             if model.past.longest:
                 newest = torch.nn.functional.pad(features, (0, 1), value=1)
                 history = torch.cat([newest[:, :, None], history[:, :, :-1]], dim=2)

@@ -4,11 +4,13 @@ The constants were chosen on half of the problems of `benchmarks/estimating.py`.
 """
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from offline_rl._ope.checks import Response
 from offline_rl._ope.model_based import Simulated
-from offline_rl._ope.results import BETTER, CANNOT_TELL, WORSE, Interval
+from offline_rl._ope.results import BETTER, BREAKS_LIMIT, CANNOT_TELL, WORSE, Interval
+from offline_rl._settings.limits import MeasureLimit
 
 SPREADS = 3  # Student's 95% interval for one more member, from five.
 COMPOUNDING = 0.15  # Errors that are too small to see in a step add up to about this share of a gain.
@@ -49,6 +51,15 @@ def by_model(simulated: Simulated, response: Response, return_std: float) -> Gai
     return Gain(Interval.between(simulated.gain, low, high), tuple(doubts), "in the model")
 
 
+def measure_by_model(simulated: Simulated, index: int, response: Response, logged: Interval) -> Interval:
+    """With the same margin as a gain, and with none where that lacks one."""
+    value, chance, spread = simulated.measures[index]
+    if simulated.unsupported_share > MOST_UNSUPPORTED or simulated.leaving_share > MOST_LEAVING:
+        return Interval(value)
+    change = simulated._replace(gain=value - logged.value, spread=spread)
+    return Interval.around(value, chance + model_margin(change, response, return_std=0))
+
+
 def by_weights(doubly_robust: Interval, logged: Interval) -> Gain:
     """The two rest on the same episodes and err together, so counting them as independent is on the safe side."""
     margins = (interval.ends[1] - interval.value for interval in (doubly_robust, logged))
@@ -75,3 +86,21 @@ def judge(gain: Gain) -> tuple[str, str]:
     if high < 0:
         return WORSE, f"it earns less {gain.source}"
     return CANNOT_TELL, gain.doubts[0] if gain.doubts else "the difference is within the error"
+
+
+def within_limits(
+    word: str, reason: str, limits: Sequence[MeasureLimit], measures: Mapping[str, Interval | None]
+) -> tuple[str, str]:
+    """A policy is better only if it is shown to keep every limit."""
+    doubtful = []
+    for limit in limits:
+        value = measures.get(limit.name)
+        low, high = value.ends if value else (-math.inf, math.inf)
+        if low > limit.bound if limit.is_upper else high < limit.bound:
+            return BREAKS_LIMIT, f"it breaks {limit} in the model"
+        if not (high <= limit.bound if limit.is_upper else low >= limit.bound):
+            doubtful.append(limit)
+    if word == BETTER and doubtful:
+        lacking = "" if doubtful[0].name in measures else ", which this dataset does not measure"
+        return CANNOT_TELL, f"{reason}, but it may break {doubtful[0]}{lacking}"
+    return word, reason

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from offline_rl._core.random import Stream
 from offline_rl._core.tensor_files import save_tensors
+from offline_rl._policy.past import Past
 from offline_rl._policy.policy import PolicyModule
 from offline_rl._policy.scalers import ActionScaler, ObservationScaler, Scalers
+from offline_rl._schema.manifest import Lag
 from offline_rl._schema.spaces import SpaceField
 from offline_rl.nets import (
     Actor,
@@ -25,11 +27,12 @@ from offline_rl.nets import (
     Spaces,
     SquashedGaussianActor,
 )
+from offline_rl.nets.limits import ActionLimits
 
 FORMAT_VERSION = 3
 EXPORT_FORMAT = "offline-rl policy"
 """Marks an export's card, and is the key under which the ONNX file holds a copy of it."""
-EXPORT_FORMAT_VERSION = 2
+EXPORT_FORMAT_VERSION = 3
 CUSTOM = "custom"
 PROBE = "probe_actions"
 PROBE_ROWS = 32
@@ -41,6 +44,7 @@ ACTORS: dict[str, Any] = {
     "greedy": DiscreteCritics,
 }
 _ARCHITECTURE_KEYS = ("width", "layers", "activation", "layer_norm")
+_LOGGER_KEYS = ("width", "layers", "image_size")
 _NOT_OF_THE_STRUCTURE = ("_parameters", "_buffers", "_modules", "training", "exploration_noise")
 
 
@@ -57,6 +61,12 @@ def card_of(policy: PolicyModule, step: int) -> dict[str, Any]:
         "observations": [field.model_dump() for field in policy.observation_scaler.fields],
         "actions": [field.model_dump() for field in policy.action_scaler.fields],
     }
+    if policy.past:
+        card["lags"] = [lag.model_dump() for lag in policy.past.lags]
+        card["with_last_action"] = policy.past.with_last_action
+    if policy.limits:
+        logger = policy.limits.logger
+        card["limits"] = {"logger": logger and {key: getattr(logger.architecture, key) for key in _LOGGER_KEYS}}
     if kind_of(actor) == CUSTOM:
         return card
     built_in = card | {"actor": kind_of(actor), "members": actor.members}
@@ -84,15 +94,24 @@ def scalers_of(card: Mapping[str, Any]) -> Scalers:
     """Without their statistics, which are among the weights."""
     observations = [SpaceField.model_validate(field) for field in card["observations"]]
     actions = [SpaceField.model_validate(field) for field in card["actions"]]
-    return Scalers(ObservationScaler(observations, card["frames"]), ActionScaler(actions))
+    past = None
+    if "lags" in card:
+        past = Past(list(map(Lag.model_validate, card["lags"])), card["with_last_action"], observations, actions)
+    return Scalers(ObservationScaler(observations, card["frames"]), ActionScaler(actions), past)
 
 
 def save_policy(path: Path, weights: Mapping[str, Tensor], card: dict[str, Any]) -> None:
     save_tensors(path, weights, card, FORMAT_VERSION)
 
 
-def policy_with(actor: Actor, scalers: Scalers, weights: Mapping[str, Tensor]) -> PolicyModule:
-    policy = PolicyModule(actor, scalers.observations, scalers.actions)
+def policy_with(actor: Actor, card: Mapping[str, Any], weights: Mapping[str, Tensor]) -> PolicyModule:
+    scalers = scalers_of(card)
+    limits = None
+    if "limits" in card:
+        logger = card["limits"]["logger"]
+        with torch.random.fork_rng(devices=[]):
+            limits = ActionLimits(scalers.spaces, logger and Architecture(**logger))
+    policy = PolicyModule(actor, scalers, limits)
     load_weights(policy, {name: tensor for name, tensor in weights.items() if name != PROBE})
     return policy.requires_grad_(False).eval()
 

@@ -9,8 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from offline_rl._policy.past import Past
 from offline_rl._schema.manifest import Manifest
 from offline_rl._schema.spaces import SpaceField, choices_of, is_discrete, numeric
+from offline_rl._settings.limits import ActionLimitSettings
+from offline_rl._settings.schema import Settings
 from offline_rl.nets.spaces import Spaces
 
 NO_LIMIT = 1e30
@@ -130,13 +133,31 @@ class ActionScaler(nn.Module):
             for index, choices in zip(indices[1:], self.parts[1:], strict=True):
                 combination = combination * len(choices) + index
             return combination
-        units = []
-        if self.continuous_size:
-            width = (self.high - self.low).clamp(min=torch.finfo(torch.float32).tiny)
-            units.append(((2 * self.continuous(arrays) - (self.high + self.low)) / width).clamp(-1, 1))
+        units = self._amounts(arrays)
         for index, choices in zip(indices, self.parts, strict=True):
             units.append(2 * (index[:, None] == torch.arange(len(choices), device=index.device)).to(self.low.dtype) - 1)
         return units[0] if len(units) == 1 else torch.cat(units, dim=1)
+
+    def features(self, arrays: Sequence[Tensor]) -> Tensor:
+        """An action as a network's input: its amounts in [-1, 1], and then a one-hot code for each choice."""
+        parts = self._amounts(arrays)
+        values = self._joined(arrays, discrete=True).unbind(1) if self.parts else ()
+        for value, choices in zip(values, self.parts, strict=True):
+            codes = torch.arange(choices.start, choices.stop, device=value.device)
+            parts.append((value[:, None] == codes).to(self.low.dtype))
+        return torch.cat(parts, dim=1)
+
+    def _amounts(self, arrays: Sequence[Tensor]) -> list[Tensor]:
+        if not self.continuous_size:
+            return []
+        width = (self.high - self.low).clamp(min=torch.finfo(torch.float32).tiny)
+        return [((2 * self.continuous(arrays) - (self.high + self.low)) / width).clamp(-1, 1)]
+
+    def in_half_ranges(self, limits: Sequence[float]) -> Tensor:
+        """Limits on a difference of amounts, less a little, so that rounding never breaks them."""
+        rounding = 8 * torch.finfo(torch.float32).eps * self.low.abs().maximum(self.high.abs())
+        width = (self.high - self.low).clamp(min=torch.finfo(torch.float32).tiny)
+        return (2 * (self.low.new_tensor(limits) - rounding) / width).clamp(0, 2)
 
     def from_unit(self, action: Tensor) -> list[Tensor]:
         """[B, A] or [B] -> one [B, *shape] tensor for each field."""
@@ -167,27 +188,39 @@ class ActionScaler(nn.Module):
 class Scalers:
     observations: ObservationScaler
     actions: ActionScaler
+    past: Past | None = None
 
     @classmethod
     def unfitted(cls, dataset: Manifest, frames: int) -> "Scalers":
         return cls(ObservationScaler(numeric(dataset.observations), frames), ActionScaler(dataset.actions))
 
+    def with_past(self, dataset: Manifest, settings: Settings) -> "Scalers":
+        """With what a run's policy sees of earlier steps, if anything."""
+        limits_change = settings.group(ActionLimitSettings).max_action_change is not None
+        if not (dataset.lags or limits_change):
+            return self
+        past = Past(dataset.lags, limits_change, self.observations.fields, self.actions.fields)
+        return Scalers(self.observations, self.actions, past)
+
     def on(self, device: torch.device) -> "Scalers":
-        return Scalers(copy.deepcopy(self.observations).to(device), copy.deepcopy(self.actions).to(device))
+        return Scalers(*(part and copy.deepcopy(part).to(device) for part in vars(self).values()))
 
     @property
     def spaces(self) -> Spaces:
         seen = self.observations
         newest_frame = (seen.frames - 1) * seen.size
         mask_starts = [newest_frame + span.start for field, span in seen.spans() if field.is_action_mask]
+        past = self.past
+        vector_fields = [(field.label("observation"), field.flat_size) for field, _ in seen.spans()]
         return Spaces(
-            vector_size=seen.frames * seen.size,
+            vector_size=seen.frames * seen.size + (past.size if past else 0),
             action_size=self.actions.size,
             discrete=self.actions.discrete,
             images=seen.image_shapes,
             frames=seen.frames,
-            vector_fields=tuple((field.label("observation"), field.flat_size) for field, _ in seen.spans()),
+            vector_fields=(*vector_fields, *([("past", past.size)] if past else [])),
             image_names=tuple(field.label("observation") for field in seen.images.values()),
             action_parts=tuple(map(len, self.actions.parts)),
             mask_start=mask_starts[-1] if mask_starts else None,
+            last_action_start=seen.size + past.lagged_size if past and past.with_last_action else None,
         )

@@ -11,7 +11,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from offline_rl._schema.spaces import numeric
-from offline_rl._store.store import CHAIN_STOPS, STEPS, Store, column_names, following_columns, reward_column
+from offline_rl._store.store import (
+    CHAIN_STOPS,
+    STEPS,
+    Store,
+    column_names,
+    following_columns,
+    info_column,
+    measure_path,
+    reward_column,
+)
 
 SMALL_BYTES = 2**29
 
@@ -32,6 +41,7 @@ class Columns:
     capacity: int | None = None
     """In a ring buffer, row r is kept at position r modulo this."""
     maps: list[np.ndarray] = dataclasses.field(default_factory=list)
+    measures: dict[str, Tensor] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, store: Store) -> "Columns":
@@ -53,6 +63,7 @@ class Columns:
             terminated=mapped(f"{STEPS}/next/terminated").view(-1),
             bounds=torch.from_numpy(np.append(0, store.array(CHAIN_STOPS))),
             maps=maps,
+            measures={name: mapped(info_column("info", measure_path(name))) for name in store.manifest.measures},
         )
 
     @property

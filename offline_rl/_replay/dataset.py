@@ -36,7 +36,7 @@ class TrainingData:
         self.held_out = torch.from_numpy(rows_of(store, held_out)) if held_out.any() else None
         scalers = fit_scalers(
             store.manifest, columns, rows, settings.frame_stack, settings.normalize_observations, legacy
-        )
+        ).with_past(store.manifest, settings)
         columns.expect_random_access()
         self.transitions = Transitions(columns, scalers, BatchOptions(settings.discount), rows)
 

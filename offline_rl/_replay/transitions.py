@@ -15,6 +15,7 @@ from offline_rl._replay.columns import Columns
 from offline_rl._replay.returns import extreme_rewards, return_scores, returns_to_go, value_limits
 from offline_rl._schema.manifest import Manifest, Spread
 from offline_rl._schema.spaces import SpaceField
+from offline_rl._settings.limits import MeasureLimit, measure_limits_of
 from offline_rl._settings.schema import CriticSettings, Settings
 
 # Up to this many numbers, a column is scaled once instead of in every batch.
@@ -38,17 +39,19 @@ class BatchOptions:
     random_shift: int = 0
     spec: BatchSpec = dataclasses.field(default_factory=BatchSpec)
     bounded_targets: bool = False
+    measure_limits: tuple[MeasureLimit, ...] = ()
 
     @classmethod
     def of(cls, settings: Settings, dataset: Manifest, spec: BatchSpec, online: bool = False) -> "BatchOptions":
         if getattr(settings, "trust_region", False) and "return_score" not in spec.fields:
             spec = dataclasses.replace(spec, fields=(*spec.fields, "return_score"))
+        limits = measure_limits_of(settings, dataset)
         settings = settings.group(CriticSettings)
         scale = _automatic_scale(dataset.returns) if settings.reward_scale == "auto" else float(settings.reward_scale)
         shift = settings.reward_shift - scale * settings.reward_zero
         n_step = spec.chunk if spec.chunk > 1 else settings.n_step
         bounded = settings.bounded_targets and not online  # New experience may earn what the log never did.
-        return cls(settings.discount, scale, shift, n_step, n_step, settings.random_shift, spec, bounded)
+        return cls(settings.discount, scale, shift, n_step, n_step, settings.random_shift, spec, bounded, limits)
 
     def scaled(self, rewards: Tensor) -> Tensor:
         """Rewards that are stored in float64 are rounded only once they have been shifted."""
@@ -142,6 +145,10 @@ class Transitions:
                 batch[name] = self.columns.take(self._returns(name), rows)[..., None]
         if "return_score" in spec.fields:
             batch["return_score"] = self._return_scores(rows)[..., None]
+        if self.options.measure_limits:
+            batch["excess"] = self._excess(rows)
+            batch["after_one_step"] = self._observations(rows, next_moves, following=True)
+            batch["goes_on"] = ~self.columns.take(self.columns.terminated, rows)[..., None]
         if "step_count" in spec.fields:
             batch["step_count"] = (rows - self.columns.first_rows(rows))[..., None]
         for name, goals in spec.goals.items():
@@ -251,6 +258,31 @@ class Transitions:
             self._prepared["return_score"] = return_scores(*on_host).to(rows.device)
         return columns.take(self._prepared["return_score"], rows)
 
+    def _excess(self, rows: Tensor) -> Tensor:
+        """How far each limited measure lies past its bound, over the root mean square of that. [..., limits]."""
+        limits = self.options.measure_limits
+        if limits not in self._prepared:
+            signed = [
+                (self.columns.measures[name] - bound) * (1 if is_upper else -1) for name, is_upper, bound in limits
+            ]
+            excess = torch.stack(signed, dim=1).nan_to_num()
+            size = excess.square().mean(dim=0).sqrt().clamp(min=1e-300)
+            self._prepared[limits] = (excess / size).to(torch.get_default_dtype())
+        return self.columns.take(self._prepared[limits], rows)
+
+    def _history(self, rows: Tensor, following: bool) -> Tensor:
+        """The steps before each row's observation, or before its next one. [B] -> [B, steps, F]."""
+        past = self.scalers.past
+        assert past
+        earlier = rows[:, None] + following - torch.arange(1, past.steps + 1, device=rows.device)
+        first = self.columns.first_rows(rows)[:, None]
+        exists = (earlier >= first).flatten()
+        earlier = earlier.maximum(first).flatten()
+        scaler = self.scalers.observations
+        action = self.scalers.actions.features([self.columns.take(column, earlier) for column in self.columns.actions])
+        numbers = scaler.normalise(scaler.flatten(self.columns.observation(earlier, 1))) if scaler.size else action
+        return past.remembered(numbers, exists, action, exists).unflatten(0, (-1, past.steps))
+
     def _rewards(self, rows: Tensor) -> Tensor:
         return self.options.scaled(self.columns.take(self.columns.reward, rows))
 
@@ -262,14 +294,16 @@ class Transitions:
 
     def _observations(self, rows: Tensor, moves: Moves, following: bool = False) -> Tensor:
         scaler = self.scalers.observations
+        past = self.scalers.past
 
         def read(flat: Tensor) -> Tensor:
             arrays = (self.columns.next_observation if following else self.columns.observation)(flat, scaler.frames)
             for index, move in moves.items():
                 arrays[index] = shifted(arrays[index], scaler.images[index], move)
-            return scaler(arrays)
+            return past(scaler(arrays), self._history(flat, following)) if past else scaler(arrays)
 
-        return self._selected(following, read, rows, None if scaler.images else scaler.size * scaler.frames)
+        width = past.steps * past.width if past else scaler.size * scaler.frames
+        return self._selected(following, read, rows, None if scaler.images else width)
 
     def _selected(self, key: Any, read: Callable[[Tensor], Tensor], rows: Tensor, width: int | None) -> Tensor:
         """`read` of these rows, taken from a column that is prepared once if it is small and never changes."""

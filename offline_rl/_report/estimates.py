@@ -12,7 +12,12 @@ from offline_rl._report.figures import COLOURS, GREY, PAGE_INCHES, Legend, figur
 from offline_rl._report.results import Results
 
 MOST_ROWS = 50
-_COLOURS = {estimates.BETTER: COLOURS[2], estimates.WORSE: COLOURS[1], estimates.CANNOT_TELL: COLOURS[0]}
+_COLOURS = {
+    estimates.BETTER: COLOURS[2],
+    estimates.WORSE: COLOURS[1],
+    estimates.CANNOT_TELL: COLOURS[0],
+    estimates.BREAKS_LIMIT: COLOURS[3],
+}
 Ranked = Sequence[tuple[str, PolicyEstimate]]
 """Each policy's name and estimate, best first."""
 
@@ -41,6 +46,7 @@ def section(results: Results) -> Iterator[Block]:
         yield Heading(ranked[0][1].dataset, level=3)
         yield Text(estimates.conclusion(ranked))
         yield table(ranked)
+        yield from measure_tables(ranked)
         if any(estimate.gain for _, estimate in ranked):
             yield Chart(_figure(ranked[:MOST_ROWS]), "Each policy's estimated gain over the logging policy")
 
@@ -59,9 +65,19 @@ def table(ranked: Ranked) -> Table:
     return Table(["Policy", "Verdict", "Gain [95%]", "Why"], rows, number_columns=[2], caption=" ".join(caption))
 
 
+def measure_tables(ranked: Ranked) -> Iterator[Table]:
+    """One, if the dataset has measures."""
+    measures = ranked[0][1].measures
+    if measures:
+        header, *rows = estimates.measure_rows(ranked[:MOST_ROWS])
+        caption = " ".join(f"{one.name} is {one.formula}." for one in measures if one.name != one.formula)
+        yield Table(header, rows, number_columns=range(1, len(measures) + 1), caption=caption)
+
+
 def _figure(ranked: Ranked) -> Figure:
     """An interval with no bound runs off the edge, as a dashed line."""
-    legend: Legend = {name.capitalize(): {"color": colour, "marker": "o"} for name, colour in _COLOURS.items()}
+    verdicts = dict.fromkeys(estimate.verdict for _, estimate in ranked)
+    legend: Legend = {name.capitalize(): {"color": _COLOURS[name], "marker": "o"} for name in verdicts}
     legend["No bound"] = {"color": GREY, "linestyle": "--"}
     shown = [(name, estimate.gain, _COLOURS[estimate.verdict]) for name, estimate in ranked if estimate.gain]
     labels = [wrapped(name, PAGE_INCHES / 2) for name, _, _ in shown]

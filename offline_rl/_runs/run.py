@@ -195,6 +195,10 @@ class Run:
         return bool(self.record.parent) or self.settings.from_scratch
 
     @property
+    def guard_path(self) -> Path:
+        return self.path / "guard.safetensors"
+
+    @property
     def experience_path(self) -> Path:
         return self.path / "experience"
 

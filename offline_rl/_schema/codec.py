@@ -16,6 +16,8 @@ from offline_rl._schema.spaces import SpaceField
 
 NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "\\n")
 """These are missing in any column. `none` is not, since it is a common name for doing nothing."""
+NO_CHOICE = -(2**63)
+"""Stands for a whole number where a policy gives no action, as NaN does for an amount. No table has such an index."""
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00\u200b\ufeff]")
 
 
@@ -34,18 +36,20 @@ def has_words(column: LoggedColumn) -> bool:
     return any(isinstance(code, str) for codes in column.codes for code in codes)
 
 
-def encoded(column: LoggedColumn, values: np.ndarray) -> np.ndarray:
-    """Logged numbers, or logged codes, as stored ones: [rows, *shape]. NaN stays NaN."""
+def encoded(column: LoggedColumn, values: np.ndarray, allow_unknown: bool = False) -> np.ndarray:
+    """Logged numbers, or logged codes, as stored ones: [rows, *shape]. NaN stays NaN, as an allowed unknown does."""
     if column.offsets:
         return values.astype(np.float64) - np.reshape(column.offsets, column.shape)
     if not column.codes:
         return values
     flat = values.reshape(len(values), len(column.codes))
-    parts = [_positions(column.name, codes, flat[:, element]) for element, codes in enumerate(column.codes)]
+    parts = [
+        _positions(column.name, codes, flat[:, element], allow_unknown) for element, codes in enumerate(column.codes)
+    ]
     return np.stack(parts, axis=1).reshape(values.shape)
 
 
-def _positions(name: str, codes: Sequence[Code], values: np.ndarray) -> np.ndarray:
+def _positions(name: str, codes: Sequence[Code], values: np.ndarray, allow_unknown: bool) -> np.ndarray:
     """The exact spelling comes first, because `250.1` and `250.10` may be two codes."""
     by_spelling = {code: position for position, code in enumerate(codes) if isinstance(code, str)}
     by_key: dict[str | float, list[int]] = {}
@@ -57,6 +61,8 @@ def _positions(name: str, codes: Sequence[Code], values: np.ndarray) -> np.ndarr
             return math.nan
         spelling = str(value).strip()
         matches = [by_spelling[spelling]] if spelling in by_spelling else by_key.get(code_key(value), [])
+        if len(matches) != 1 and allow_unknown:
+            return math.nan
         if len(matches) != 1:
             fix = f"Give it one of {listed_codes(codes)}."
             raise OfflineRLError(f"{name!r} holds {code_key(value)!r}, which the log never did. {fix}")

@@ -1,6 +1,6 @@
 """What a store records about itself. Runs keep a copy, so that they can be read without the store."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
@@ -50,6 +50,20 @@ class Coding(Record):
     """For how many steps in a row a missing observation takes its last value."""
 
 
+class Lag(Record):
+    """`prev(column, steps)`: what an observed column or an action was so many steps ago."""
+
+    column: str
+    steps: int
+    root: Literal["observation", "action"]
+    field: int
+    elements: tuple[int, int]
+    """Where the column starts and stops among its field's elements."""
+
+    def __str__(self) -> str:
+        return f"prev({self.column})" if self.steps == 1 else f"prev({self.column}, {self.steps})"
+
+
 class Description(Record):
     """What a source knows before its episodes are read."""
 
@@ -72,6 +86,10 @@ class Description(Record):
     """Without them every stored reward is 0, and the data serves only for cloning."""
     has_propensities: bool = False
     """Whether `steps/propensity` holds the logging policy's probability, or density, of each logged action."""
+    lags: tuple[Lag, ...] = ()
+    """What a policy sees beside the stored observation. Training and the policy work it out from earlier steps."""
+    measures: dict[str, str] = Field(default_factory=dict)
+    """Each measure's formula, by its name. Its values are the info `measure/NAME`."""
     notes: tuple[str, ...] = ()
     """What was assumed or repaired in reading it."""
 

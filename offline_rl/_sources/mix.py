@@ -63,6 +63,8 @@ def _require_alike(first: Manifest, other: Manifest) -> None:
             f"{both} were imported with other codes, offsets or filling, so one stored number would mean two things. "
             "Import their logs together, or use `import --append`."
         )
+    if other.lags != first.lags:
+        raise OfflineRLError(f"{both} differ in the prev() of their observations. Import them alike.")
     if other.has_rewards != first.has_rewards:
         raise OfflineRLError(
             f"Only one of {both} has rewards, and the other's would pass for 0. To clone from both, import both with "
@@ -93,4 +95,7 @@ def _shared_description(sources: Sequence[Manifest], origin: dict[str, Any]) -> 
     if len({source.has_propensities for source in sources}) > 1:
         values["has_propensities"] = False
         notes.append("only some of its sources have propensities, so it has none")
+    if any(source.measures != values["measures"] for source in sources):
+        values["measures"] = {}
+        notes.append("its sources differ in their measures, so it has none")
     return Description.model_validate(values | {"source": origin, "notes": notes})

@@ -104,6 +104,10 @@ class Store:
         """Every transition's reward, [rows]: float32, or float64 where they need its digits."""
         return self.array(reward_column(self.columns))[:, 0]
 
+    def measure(self, name: str) -> np.ndarray:
+        """Every transition's value of a measure, [rows]. It is NaN where a column that it reads was missing."""
+        return self.array(info_column("info", measure_path(name)))
+
     def next_observations(self, field: SpaceField, rows: np.ndarray) -> np.ndarray:
         following = self.array(following_columns([field])[0])
         if field.kind != "image":
@@ -211,6 +215,11 @@ def info_column(root: str, path: Sequence[str]) -> str:
     return "/".join([STEPS, root, *map(_safe_key, path)])
 
 
+def measure_path(name: str) -> tuple[str, ...]:
+    """Where a measure is among the infos."""
+    return "measure", name
+
+
 def reward_column(columns: Mapping[str, Column]) -> str:
     return EXACT_REWARD if EXACT_REWARD in columns else REWARD
 
@@ -229,6 +238,7 @@ def fingerprint(description: Description, columns: Mapping[str, Column]) -> str:
     names = [name for name in columns if not name.startswith((*INFOS, PROPENSITY, EXACT_REWARD))]
     values = {name: [columns[name].dtype, columns[name].shape, columns[name].sha256] for name in names}
     masks = [field.is_action_mask for field in description.observations]
+    spaces += [[str(lag)] for lag in description.lags]
     if not description.coding and description.has_rewards and not any(masks):
         return checksum([spaces, values])
     coding = description.coding and description.coding.model_dump(exclude_defaults=True)

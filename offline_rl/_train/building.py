@@ -139,18 +139,18 @@ def saved_policy(
     """
     entry = algorithm_of(run, algorithm) if algorithm or acting else None
     weights, card = _read_policy(run, path)
-    scalers = files.scalers_of(card)
+    spaces = files.scalers_of(card).spaces
     # A policy from before format 3 has no probe, so only its code can tell whether the actor was changed.
     code = run.record.code
     is_doubtful = code and files.PROBE not in weights and code.kind == "file" and has_consent(code)
     if card["actor"] != files.CUSTOM and not (acting or is_doubtful):
-        policy = files.policy_with(files.built_in_actor(card, scalers.spaces), scalers, weights)
+        policy = files.policy_with(files.built_in_actor(card, spaces), card, weights)
         if not files.share_of_other_actions(policy, weights, EXACT_TOLERANCE):
             return policy, card["step"]
 
     entry = entry or run.algorithm()
     settings = _acting_settings(run, entry, acting or {})
-    policy = files.policy_with(build_algorithm(entry.algorithm, settings, scalers.spaces).actor, scalers, weights)
+    policy = files.policy_with(build_algorithm(entry.algorithm, settings, spaces).actor, card, weights)
     if not acting and files.share_of_other_actions(policy, weights, LOOSE_TOLERANCE) > MOST_OTHER_ACTIONS:
         raise OfflineRLError(
             f"The policy in {path} does not act as it did when it was saved. Its actor depends on something that is no "
@@ -206,6 +206,6 @@ def saved_algorithm(run: Run, algorithm: type | None = None) -> LoadedAlgorithm:
     trained = build_algorithm(entry.algorithm, settings, last_policy.spaces)
     files.load_weights(trained, with_prefix("algorithm.", tensors))
     trained.requires_grad_(False).eval()
-    policy = PolicyModule(trained.actor, last_policy.observation_scaler, last_policy.action_scaler)
+    policy = PolicyModule(trained.actor, last_policy.scalers, trained.action_limits)
     options = BatchOptions.of(settings, run.record.dataset, trained.needs)
     return LoadedAlgorithm(trained, policy, record["step"], options.reward_scale, options.reward_shift)

@@ -131,6 +131,6 @@ def _evaluate(path: Path, scalers: Scalers, options: BatchOptions, weights: dict
     with configure_torch(CPU, threads):
         algorithm = build_algorithm(entry.algorithm, settings, scalers.spaces)
         load_weights(algorithm, weights)
-        policy = PolicyModule(algorithm.actor, scalers.observations, scalers.actions)
+        policy = PolicyModule(algorithm.actor, scalers, algorithm.action_limits)
         subject = evaluation.Subject(settings, run.record.dataset, algorithm, policy, options)
         return evaluation.evaluate(subject, check_stop=lambda: None)

@@ -17,6 +17,7 @@ from offline_rl._replay.online_buffer import OnlineBuffer
 from offline_rl._replay.sampling import Pool, PrioritisedSampler, RememberingSampler, UniformSampler
 from offline_rl._replay.transitions import MOST_VALUES_AHEAD, BatchOptions
 from offline_rl._runs.run import Run
+from offline_rl._settings.limits import amounts_of
 from offline_rl._settings.registry import RegisteredAlgorithm
 from offline_rl._settings.schema import CriticSettings, OnlineSettings
 from offline_rl._train.building import Seeds, build_algorithm
@@ -46,7 +47,13 @@ class Learner:
         self.scalers = data.transitions.scalers if data else fit_scalers(dataset, None, None, settings.frame_stack)
         self.algorithm = build_algorithm(entry.algorithm, settings, self.scalers.spaces, device)
         on_device = self.scalers if device.type == "cpu" else self.scalers.on(device)
-        self.policy = PolicyModule(self.algorithm.actor, on_device.observations, on_device.actions)
+        self.policy = PolicyModule(self.algorithm.actor, on_device, self.algorithm.action_limits)
+        limits = self.algorithm.action_limits
+        if limits:
+            limits.change.copy_(on_device.actions.in_half_ranges(amounts_of(settings, "max_action_change", dataset)))
+            limits.distance.copy_(
+                on_device.actions.in_half_ranges(amounts_of(settings, "max_action_distance", dataset))
+            )
         if data:
             scaler = on_device.observations
             with torch.no_grad():

@@ -27,6 +27,7 @@ from offline_rl._train.start import require_same_inputs
 _OF_THE_DATA = ("dataset", "eval_env", "validation_fraction", "best_fraction", "normalize_observations", "frame_stack")
 _OF_THE_REWARDS = ("reward_zero", "reward_scale", "reward_shift")
 _OF_THE_SIZES = ("hidden_width", "actor_layers", "critic_layers", "critics")
+_OF_THE_LIMITS = ("max_action_change", "max_action_distance", "measure_limit")
 INHERITED = (*_OF_THE_DATA, *_OF_THE_REWARDS, *_OF_THE_SIZES, "activation", "actor_layer_norm", "critic_layer_norm")
 
 
@@ -63,6 +64,9 @@ def create_finetuning(
     if not parent.checkpoints():
         raise OfflineRLError(f"{parent.path} has no checkpoint. Run `offline-rl resume` on it first.")
     dataset = parent.record.dataset
+    limited = [key for key in _OF_THE_LIMITS if dict(settings).get(key) or dict(earlier).get(key)]
+    if limited or dataset.lags:
+        raise OfflineRLError(f"Fine-tuning cannot explore with {[*limited, 'prev()'][0]}. Train a run without it.")
     require_lent(dataset)
     reason = why_no_environment(dataset)
     if reason:

@@ -9,6 +9,7 @@ from offline_rl._envs.make import empty_dataset, make_environment, registered_sp
 from offline_rl._runs.run import Run
 from offline_rl._schema.manifest import Manifest
 from offline_rl._schema.spaces import choices_of, describe, is_discrete, numeric
+from offline_rl._settings.limits import amounts_of, measure_limits_of
 from offline_rl._settings.registry import BUILT_IN, entry_of, find_algorithm
 from offline_rl._settings.schema import CriticSettings, DatasetOrEnvSettings, OfflineSettings, Settings
 from offline_rl._sources.fetch import fetch, reopen
@@ -55,6 +56,12 @@ def store_of(run: Run) -> Store | None:
             f"content is now {store.manifest.fingerprint[:12]}. Put back the files that the run's run.json lists and "
             "fetch them with --force, or start a new run."
         )
+    for limit in measure_limits_of(run.settings, wanted):
+        if store.manifest.measures.get(limit.name) != wanted.measures[limit.name]:
+            raise OfflineRLError(
+                f"{run.path} limits `{limit.name}: {wanted.measures[limit.name]}`, which {wanted.dataset_id} no longer "
+                "has. Import it with that --measure again, or start a new run."
+            )
     check_for_training(store)
     return store
 
@@ -103,8 +110,21 @@ def require_trainable(settings: Settings, dataset: Manifest) -> None:
         _require_no_data_needed(settings, dataset)
     require_tensorboard(settings)
     held_out_episodes(settings, dataset)
-    algorithm.check(settings, Scalers.unfitted(dataset, settings.frame_stack).spaces)
+    scalers = Scalers.unfitted(dataset, settings.frame_stack).with_past(dataset, settings)
+    _require_sound_limits(settings, dataset, has_past=bool(scalers.past))
+    algorithm.check(settings, scalers.spaces)
     _require_logged_rewards(settings, dataset)
+
+
+def _require_sound_limits(settings: Settings, dataset: Manifest, has_past: bool) -> None:
+    for key in ("max_action_change", "max_action_distance"):
+        amounts_of(settings, key, dataset)
+    measure_limits_of(settings, dataset)
+    cause = "prev()" if dataset.lags else "max_action_change"
+    if has_past and settings.frame_stack > 1:
+        raise OfflineRLError(f"{cause} and frame_stack cannot both give the past. Use prev() for all of it.")
+    if has_past and entry_of(settings).family in ("gcbc", "gciql"):
+        raise OfflineRLError(f"A goal is one observation, and has no past. Import {dataset.dataset_id} without prev().")
 
 
 def _require_usable_spaces(dataset: Manifest) -> None:

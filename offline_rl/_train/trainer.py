@@ -26,6 +26,7 @@ from offline_rl._runs.collapse import collapse_of
 from offline_rl._runs.rows import Row
 from offline_rl._runs.run import DIVERGED, Run
 from offline_rl._runs.wandb_logger import logging_to_wandb
+from offline_rl._settings.limits import ActionLimitSettings
 from offline_rl._settings.populations import MOST_MEMBERS, why_alone
 from offline_rl._settings.schema import OfflineSettings
 from offline_rl._store.store import Store
@@ -200,7 +201,8 @@ def _data_and_hardware(run: Run) -> str:
     }
     dataset = run.record.dataset
     shared = dataset.dataset_id, dataset.fingerprint, dataset.names_environment, run.record.legacy_preprocessing
-    return repr([shared, [value for key, value in settings if key in keys]])
+    remembers = run.settings.group(ActionLimitSettings).max_action_change is not None
+    return repr([shared, remembers, [value for key, value in settings if key in keys]])
 
 
 def _learner_for(run: Run, data: TrainingData | None, device: torch.device) -> Learner:

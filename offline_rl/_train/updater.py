@@ -98,6 +98,7 @@ class Updater:
 
     def parts(self, rows: Rows, random: Random) -> Iterator[Losses]:
         batch = as_tensordict(rows)
+        yield from self.algorithm._losses_of_limits(batch)
         with self._precision():
             losses = self.algorithm.losses(batch, self.algorithm.draw_noise(batch, random))
         if not isinstance(losses, Iterator):

@@ -15,7 +15,8 @@ from offline_rl._envs.make import why_no_environment
 from offline_rl._ope.agents import ModuleAgent
 from offline_rl._ope.dataset import EvaluationDataset
 from offline_rl._ope.estimator import Estimator
-from offline_rl._ope.results import PolicyEstimate, save_estimate
+from offline_rl._ope.ranking import limits_of
+from offline_rl._ope.results import BREAKS_LIMIT, PolicyEstimate, save_estimate
 from offline_rl._ope.states import why_no_model
 from offline_rl._replay.dataset import held_out_mask
 from offline_rl._runs.run import Run
@@ -33,7 +34,10 @@ FEWEST_EPISODES = 6
 
 @dataclasses.dataclass(frozen=True)
 class TuneRun:
-    """One seed of a confirmation. Its score is None if it diverged. Only a search from data alone gives a verdict."""
+    """One seed of a confirmation. Its score is None if it diverged or broke a limit.
+
+    Only a search from data alone gives a verdict.
+    """
 
     run: Path
     score: float | None
@@ -94,11 +98,13 @@ class ModelObjective:
 
     def _estimate(self, estimator: Estimator, run: Run) -> PolicyEstimate:
         policy, step = saved_policy(run, run.saved_policy("last"))
-        return estimator.estimate(ModuleAgent(str(run.path), policy, run.record.dataset, self._store.manifest), step)
+        agent = ModuleAgent(str(run.path), policy, run.record.dataset, self._store.manifest)
+        return estimator.estimate(agent, step, limits_of(run))
 
     def scores(self, runs: list[Run]) -> list[float]:
         with configure_torch(CPU, choose_threads(None)):
-            scores = [self._estimate(self._chooser, run).pessimistic_return for run in runs]
+            estimates = [self._estimate(self._chooser, run) for run in runs]
+        scores = [None if one.verdict == BREAKS_LIMIT else one.pessimistic_return for one in estimates]
         return [math.nan if score is None else score for score in scores]
 
     def confirm(self, runs: list[Run]) -> list[TuneRun]:
@@ -108,7 +114,7 @@ class ModelObjective:
         confirmed = []
         for run, estimate in zip(runs, estimates, strict=True):
             save_estimate(run, estimate)
-            score = estimate.pessimistic_return
+            score = None if estimate.verdict == BREAKS_LIMIT else estimate.pessimistic_return
             confirmed.append(TuneRun(run.path, score, estimate.verdict, estimate.reason, estimate.logger.real.value))
         return confirmed
 

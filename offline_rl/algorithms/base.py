@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from offline_rl._core.batch import Batch, BatchSpec, Rows, as_tensordict
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Random
+from offline_rl._settings.limits import ActionLimitSettings
 from offline_rl._settings.schema import CriticSettings, Settings
 from offline_rl.algorithms.shared import ImageSettings
 from offline_rl.nets import Actor, Architecture, Critics, DiscreteCritics, Spaces
+from offline_rl.nets.limits import ActionLimits
 
 Metrics = dict[str, Tensor]
 Losses = tuple[Metrics, Metrics]
@@ -65,10 +67,30 @@ class Algorithm(nn.Module):
         self.spaces = spaces
         self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
         self._update_number = 0  # The updater sets it.
-        self._periods: set[int] = (
-            set()
-        )  # Those that `every` was asked for, which tell the updater which updates differ.
+        # Those that `every` was asked for, which tell the updater which updates differ.
+        self._periods: set[int] = set()
         self._target_pairs: list[tuple[nn.Module, nn.Module]] = []
+        self.action_limits = self._action_limits(settings) if isinstance(settings, ActionLimitSettings) else None
+
+    def _action_limits(self, settings: ActionLimitSettings) -> ActionLimits | None:
+        """The learner fills in their sizes, which depend on the dataset's units."""
+        if settings.max_action_distance is not None:
+            image_size = settings.image_size if isinstance(settings, ImageSettings) else None
+            return ActionLimits(self.spaces, Architecture(settings.hidden_width, image_size=image_size))
+        return None if settings.max_action_change is None else ActionLimits(self.spaces, None)
+
+    def limited(self, observation: Tensor, action: Tensor) -> Tensor:
+        """The nearest action that the run's limits allow, which is the one that its policy would really take."""
+        return self.action_limits(observation, action) if self.action_limits else action
+
+    def limited_action(self, observation: Tensor) -> Tensor:
+        return self.limited(observation, self.actor.act(observation))
+
+    def _losses_of_limits(self, batch: Batch) -> Iterator[Losses]:
+        """They are trained beside `losses`, so that a subclass cannot leave them out."""
+        if self.action_limits and self.action_limits.logger:
+            errors = self.action_limits.cloned(batch["observation"]) - batch["action"][..., : self.spaces.action_size]
+            yield {"logger_loss": errors.square().mean()}, {}
 
     @classmethod
     def check(cls, settings: Any, spaces: Spaces) -> None:

@@ -6,6 +6,7 @@ from torch.nn.functional import mse_loss, nll_loss
 
 from offline_rl._core.batch import Batch, BatchSpec
 from offline_rl._core.random import Random
+from offline_rl._settings.limits import ActionLimitSettings
 from offline_rl._settings.schema import ActorSettings, OfflineSettings
 from offline_rl.algorithms.base import Algorithm, Losses, Metrics, action_errors
 from offline_rl.algorithms.shared import (
@@ -20,7 +21,9 @@ from offline_rl.algorithms.shared import (
 from offline_rl.nets import CategoricalActor, DeterministicActor, Spaces
 
 
-class BCSettings(UndiscountedSettings, ImageSettings, ChunkSettings, ActorSettings, OfflineSettings):
+class BCSettings(
+    ActionLimitSettings, UndiscountedSettings, ImageSettings, ChunkSettings, ActorSettings, OfflineSettings
+):
     """The defaults are CORL's."""
 
 

@@ -15,8 +15,10 @@ from offline_rl._core.batch import Batch, BatchSpec
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Random
 from offline_rl._core.values import AnyCase, Count, NonNegative, Nullable, Positive, Whole
+from offline_rl._settings.limits import ActionLimitSettings, MeasureLimitSettings
 from offline_rl._settings.schema import Auto, CriticSettings, OfflineSettings
-from offline_rl.algorithms.base import CriticAlgorithm, Losses, Metrics, action_errors, backup
+from offline_rl.algorithms.base import Losses, Metrics, action_errors, backup
+from offline_rl.algorithms.constraints import ConstrainedAlgorithm
 from offline_rl.algorithms.dqn import DQN
 from offline_rl.algorithms.sac import EntropySettings, soft_actor_losses
 from offline_rl.algorithms.shared import ContinuousSettings, ImageSettings
@@ -32,7 +34,15 @@ OWN_ACTOR_ONLY = ("cloning_weight", "warm_start_steps", "soft_backup")
 CONTINUOUS_ONLY = ("target_gap", "gap_floor", "soft_backup", "max_backup", "warm_start_steps")
 
 
-class CQLSettings(TrustRegionSettings, ImageSettings, CriticSettings, EntropySettings, OfflineSettings):
+class CQLSettings(
+    ActionLimitSettings,
+    MeasureLimitSettings,
+    TrustRegionSettings,
+    ImageSettings,
+    CriticSettings,
+    EntropySettings,
+    OfflineSettings,
+):
     """The defaults are CORL's locomotion recipe."""
 
     DEFAULTS: ClassVar = {"actor_layers": 3, "critic_layers": 3, "actor_learning_rate": 3e-5}
@@ -82,6 +92,8 @@ class DiscreteCQL(DQN):
 
     @classmethod
     def check(cls, settings: CQLSettings, spaces: Spaces) -> None:
+        if settings.measure_limit:
+            raise OfflineRLError("With discrete actions, CQL has no actor that could obey measure_limit. Train iql.")
         for key in CONTINUOUS_ONLY:
             if getattr(settings, key) != type(settings).model_fields[key].default:
                 raise OfflineRLError(f"The actions are discrete, and {key} is for continuous ones. Leave it out.")
@@ -145,7 +157,7 @@ def systematic_draws(probabilities: Tensor, offset: Tensor, count: int) -> Tenso
     return torch.searchsorted(probabilities[..., :-1].cumsum(dim=-1), positions, right=True)
 
 
-class CQL(CriticAlgorithm):
+class CQL(ConstrainedAlgorithm):
     settings: CQLSettings
     critics: Critics
     discrete_form = DiscreteCQL
@@ -164,6 +176,8 @@ class CQL(CriticAlgorithm):
 
     @classmethod
     def check(cls, settings: CQLSettings, spaces: Spaces) -> None:
+        if settings.measure_limit and not settings.trust_region:
+            raise OfflineRLError("CQL's own actor does not obey measure_limit. Set trust_region=true, or train iql.")
         for key in OWN_ACTOR_ONLY:
             if settings.trust_region and getattr(settings, key):
                 raise OfflineRLError(f"{key} is for CQL's own actor, which trust_region replaces. Leave one out.")
@@ -212,12 +226,10 @@ class CQL(CriticAlgorithm):
         if self.trust_region:
             if not self.every(ACTOR_PERIOD):
                 return {}, {}
-            return self.trust_region.losses(
-                self, self.critics, batch, mean.tanh(), log_std, torch.ones_like(mean[:, 0])
-            )
+            return self.trust_region.losses(self, batch, mean.tanh(), log_std, torch.ones_like(mean[:, 0]))
         action, log_density = squashed_sample(mean, log_std, noise)
         with frozen(self.critics):
-            objective = self.critics(batch["observation"], action).min(dim=0).values
+            objective = self.critics(batch["observation"], self.limited(batch["observation"], action)).min(dim=0).values
         if self.settings.warm_start_steps:
             cloning = self.updates < self.settings.warm_start_steps
             objective = torch.where(cloning, squashed_log_density(mean, log_std, batch["action"]), objective)
@@ -229,6 +241,7 @@ class CQL(CriticAlgorithm):
         following = batch["next", "observation"]
         mean, log_std = next_policy or self.actor(following)
         actions, log_density = squashed_sample(mean[:, None], log_std[:, None], noise.backup)
+        actions = self.limited(following[:, None], actions)
         value, best = self.target_critics.score(following, actions).amin(dim=0).max(dim=-1)
         if self.settings.soft_backup:
             value = value - self.log_entropy_weight.exp() * log_density.gather(1, best[:, None]).squeeze(1)

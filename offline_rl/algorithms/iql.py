@@ -1,22 +1,33 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine 2022), for continuous or discrete actions."""
 
-from typing import Annotated, ClassVar, cast
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from offline_rl._core.batch import Batch
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Random
 from offline_rl._core.values import NonNegative, Positive
+from offline_rl._settings.limits import ActionLimitSettings, MeasureLimitSettings
 from offline_rl._settings.schema import ActorSettings, CriticSettings, OfflineSettings
-from offline_rl.algorithms.base import CriticAlgorithm, Losses
+from offline_rl.algorithms.base import Losses
+from offline_rl.algorithms.constraints import ConstrainedAlgorithm
 from offline_rl.algorithms.shared import ImageSettings
 from offline_rl.algorithms.trust_region import ACTOR_PERIOD, TrustRegion, TrustRegionSettings
-from offline_rl.nets import CategoricalActor, Critics, GaussianActor, Network, Spaces, critics_for
+from offline_rl.nets import CategoricalActor, GaussianActor, Network, Spaces, critics_for
 
 
-class IQLSettings(TrustRegionSettings, ImageSettings, CriticSettings, ActorSettings, OfflineSettings):
+class IQLSettings(
+    ActionLimitSettings,
+    MeasureLimitSettings,
+    TrustRegionSettings,
+    ImageSettings,
+    CriticSettings,
+    ActorSettings,
+    OfflineSettings,
+):
     """The defaults are the authors' for locomotion, but observations are normalised, as in CORL."""
 
     DEFAULTS: ClassVar = {"reward_scale": "auto", "cosine_schedule": True}
@@ -39,7 +50,7 @@ def expectile_loss(advantage: Tensor, expectile: float) -> Tensor:
     return weight * advantage.square()
 
 
-class IQL(CriticAlgorithm):
+class IQL(ConstrainedAlgorithm):
     settings: IQLSettings
     actor: GaussianActor | CategoricalActor
     actions = ("continuous", "discrete")
@@ -52,6 +63,11 @@ class IQL(CriticAlgorithm):
         self.state_value = Network(spaces, self.critic_architecture, outputs=1)
         self.target_critics = self.target_of(self.critics)
         self.trust_region = TrustRegion(self) if settings.trust_region and not spaces.discrete else None
+
+    @classmethod
+    def check(cls, settings: IQLSettings, spaces: Spaces) -> None:
+        if settings.measure_limit and cls.losses is not IQL.losses:
+            raise OfflineRLError(f"{cls.__name__} has losses of its own, which may ignore measure_limit. Leave it out.")
 
     def draw_noise(self, batch: Batch, random: Random) -> list[Tensor]:
         """The actor's dropout factors, [B, width] for each hidden layer; none without dropout."""
@@ -81,14 +97,16 @@ class IQL(CriticAlgorithm):
         advantage = target_q - value
         losses["value_loss"] = expectile_loss(advantage, self.settings.expectile).mean()
 
-        weight = self.advantage_weight(advantage.detach())
+        advantage = advantage.detach()
+        if self.measure_constraints:
+            advantage = self.measure_constraints.penalised(self, batch, advantage)
+        weight = self.advantage_weight(advantage)
         metrics |= {"value": value.detach().mean(), "advantage_weight": weight.mean()}
         if not self.trust_region:
             losses["actor_loss"] = -(weight * self.actor.log_prob(observation, action, dropout=noise)).mean()
         elif self.every(ACTOR_PERIOD):
             mean, log_std = self.actor(observation, dropout=noise)
-            critics = cast(Critics, self.critics)
-            actor_losses, actor_metrics = self.trust_region.losses(self, critics, batch, mean, log_std, weight)
+            actor_losses, actor_metrics = self.trust_region.losses(self, batch, mean, log_std, weight)
             losses |= actor_losses
             metrics |= actor_metrics
         return losses, metrics

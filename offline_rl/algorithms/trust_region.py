@@ -6,7 +6,7 @@ TD3+BC (Fujimoto and Gu 2021), with a weight that every update measures anew. `d
 Shapes: B states, A action dimensions.
 """
 
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -16,7 +16,8 @@ from offline_rl._core.batch import Batch
 from offline_rl._core.values import NonNegative
 from offline_rl._settings.schema import Settings
 from offline_rl.algorithms.base import Algorithm, Losses
-from offline_rl.nets import Critics, DeterministicActor, frozen
+from offline_rl.algorithms.constraints import ConstrainedAlgorithm
+from offline_rl.nets import DeterministicActor, frozen
 
 ACTOR_PERIOD = 2
 RAMP_SHARE = 0.1
@@ -61,6 +62,13 @@ def coverage(unexplained: Tensor, total: Tensor) -> Tensor:
     return variety * independence
 
 
+def slopes_at(critics: Any, observation: Tensor, action: Tensor) -> Tensor:
+    """Each critic's gradient by the action. [B, S], [B, A] -> [K, B, A]."""
+    for_each_critic = action.expand(critics.members, -1, -1)
+    with frozen(critics):
+        return torch.func.grad(lambda at: critics.score(observation, at[:, :, None]).sum())(for_each_critic)
+
+
 def agreement(slopes: Tensor, weights: Tensor) -> Tensor:
     """The share of the slopes' mean square that the critics have in common: 1 if all of it, and 0 if they are noise.
 
@@ -100,7 +108,7 @@ class TrustRegion(nn.Module):
         self.clone = DeterministicActor(algorithm.spaces, algorithm.actor_architecture)
 
     def losses(
-        self, algorithm: Algorithm, critics: Critics, batch: Batch, action: Tensor, log_std: Tensor, weights: Tensor
+        self, algorithm: ConstrainedAlgorithm, batch: Batch, action: Tensor, log_std: Tensor, weights: Tensor
     ) -> Losses:
         """`action` [B, A] and `log_std` are the actor's, and `weights` [B] the algorithm's own for each row."""
         settings: TrustRegionSettings = algorithm.settings  # type: ignore[assignment]
@@ -114,9 +122,12 @@ class TrustRegion(nn.Module):
         weights = (weights / weights.mean().clamp(min=TINY))[:, None]
 
         unexplained = (weights * (self.clone(observation) - logged).square()).mean(dim=0)
-        for_each_critic = action.detach().expand(critics.members, -1, -1)
-        with frozen(critics):
-            slopes = torch.func.grad(lambda at: critics.score(observation, at[:, :, None]).sum())(for_each_critic)
+        taken = algorithm.limited(observation, action.detach())
+        slopes = slopes_at(algorithm.critics, observation, taken)
+        constraints = algorithm.measure_constraints
+        excess_slopes = (
+            [slopes_at(critics, observation, taken) for critics in constraints.critics] if constraints else []
+        )
         with torch.no_grad():
             noise = unexplained.sqrt()
             total = (weights * (logged - (weights * logged).mean(dim=0)).square()).mean(dim=0)
@@ -126,6 +137,10 @@ class TrustRegion(nn.Module):
             agreed = agreement(slopes * noise, weights)
             radius = radius * (agreed / AMPLE_AGREEMENT).clamp(0, 1)
             steps = uphill_steps(slopes.mean(dim=0), noise, weights)
+            if constraints:
+                away = torch.stack([uphill_steps(each.mean(dim=0), noise, weights) for each in excess_slopes], dim=-1)
+                steps = steps - (away * constraints.multipliers).sum(dim=-1)
+                steps = steps / (steps / (noise + TINY)).square().mean(dim=1, keepdim=True).sqrt().clamp(min=1)
             # The best episodes have the least to gain and the most to lose, so their actions move least.
             target = logged + radius * steps / preference[:, None].clamp(min=1)
             exploring_std = (EXPLORING_SHARE * noise).clamp(min=0.01)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from offline_rl._core.errors import OfflineRLError
 from offline_rl._envs.make import NoEnvironment, UserEnvironment
 from offline_rl._export.export import ExportedPolicy, convert, export_paths, write_export
 from offline_rl._inference.evaluation import Score, evaluator_for, score_policy
-from offline_rl._inference.policy import Policy, TrainedAlgorithm
+from offline_rl._inference.policy import Decision, Policy, TrainedAlgorithm
 from offline_rl._inference.video import film
 from offline_rl._ope import ranking
 from offline_rl._ope.agents import ModuleAgent
@@ -21,8 +21,10 @@ from offline_rl._ope.results import (
     BehaviourEstimate,
     ImportanceEstimate,
     Interval,
+    MeasureEstimate,
     RankedPolicy,
     Ranking,
+    latest_verdict,
 )
 from offline_rl._policy.policy import PolicyModule
 from offline_rl._runs.discovery import find_runs, is_policy_file
@@ -33,9 +35,11 @@ from offline_rl._train.building import saved_algorithm, saved_policy
 
 __all__ = [
     "BehaviourEstimate",
+    "Decision",
     "ExportedPolicy",
     "ImportanceEstimate",
     "Interval",
+    "MeasureEstimate",
     "Policy",
     "RankedPolicy",
     "Ranking",
@@ -63,7 +67,7 @@ def load_policy(
     """
     opened = Run.open(_path(run))
     module, _ = saved_policy(opened, opened.saved_policy(policy), algorithm, settings)
-    return Policy(module, opened.record.dataset)
+    return Policy(module, opened)
 
 
 def load_algorithm(run: Folder, *, algorithm: type | None = None) -> TrainedAlgorithm:
@@ -119,6 +123,7 @@ def estimate(
     horizon: int | None = None,
     seed: int = 0,
     noise: Literal["normal", "zero"] | None = None,
+    limit: str | Sequence[str] = (),
     algorithm: type | None = None,
 ) -> Ranking | list[Ranking]:
     """Say from a log alone whether each policy beats the logging policy, as `eval --offline` does.
@@ -127,7 +132,8 @@ def estimate(
     them all, in place of each run's own. The result is one `Ranking`, or a list of them if the runs have several
     datasets. A run keeps its estimates, for reports. `steps` are the updates that fit the model, and `horizon` judges
     stretches of that many steps in place of whole episodes. `noise` is what an ONNX input of that name gets; by
-    default, normal draws. `algorithm` is as in `load_policy`.
+    default, normal draws. `limit`, such as `"hot <= 0.01"`, bounds a measure for every policy, beside a run's own
+    `measure_limit`. `algorithm` is as in `load_policy`.
     """
     steps, horizon, first_seed = _whole_numbers(steps=steps, horizon=horizon, seed=seed)
     if noise not in (None, "normal", "zero"):
@@ -140,7 +146,8 @@ def estimate(
     for store, its_runs in ranking.stores_for(opened, dataset, bool(outsiders)):
         kept = ranking.kept_policies(its_runs, str(policy), algorithm, store)
         plans.append((store, [*kept, *ranking.outside_policies(outsiders, noise, store)]))
-    rankings = [ranking.rank(store, candidates, steps, horizon, first_seed or 0) for store, candidates in plans]
+    limits = limit if isinstance(limit, str) else ";".join(limit)
+    rankings = [ranking.rank(store, candidates, steps, horizon, first_seed or 0, limits) for store, candidates in plans]
     return rankings[0] if len(rankings) == 1 else rankings
 
 
@@ -192,7 +199,8 @@ def export_policy(
     if not stand_in:
         if network_only:
             raise OfflineRLError(f"The policy of {opened.path} can be exported whole. Leave out --network-only.")
-        graph, program, card = convert(opened, module, step, stochastic)
+        verdict = None if settings else latest_verdict(opened, step)
+        graph, program, card = convert(opened, module, step, stochastic, verdict)
         return write_export(paths, graph, program, card | ({"changed_settings": dict(settings)} if settings else {}))
 
     module.actor, note = stand_in

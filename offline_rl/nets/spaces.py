@@ -34,6 +34,8 @@ class Spaces:
     ends with a one-hot code, in -1 and 1, for each."""
     mask_start: int | None = None
     """Where the flags for legal choices start in an observation, if it has any."""
+    last_action_start: int | None = None
+    """With a limit on change, where the last action's amounts start. A flag for whether they are known follows."""
 
     @property
     def observation_size(self) -> int:

@@ -14,7 +14,7 @@ from offline_rl._core.errors import OfflineRLError
 from offline_rl._envs.evaluator import Evaluator
 from offline_rl._inference.video import working_opengl
 from offline_rl._policy.policy import PolicyModule
-from offline_rl._policy.scalers import ActionScaler, ObservationScaler
+from offline_rl._policy.scalers import Scalers
 from offline_rl._sources.fetch import fetch
 from offline_rl.nets import Actor
 from tests.conftest import require
@@ -54,7 +54,7 @@ class Still(Actor):
 
 
 def still_policy(dataset):
-    return PolicyModule(Still(), ObservationScaler(dataset.observations), ActionScaler(dataset.actions))
+    return PolicyModule(Still(), Scalers.unfitted(dataset, 1))
 
 
 @pytest.fixture
