@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import d4rl_data
 import numpy as np
 import onnxruntime
 import plants
@@ -70,7 +71,6 @@ class Problem:
     """The policies of each run."""
     dope: str | None = None
     """What the names of DOPE's files for it begin with."""
-    environment: str | None = None
     noise: str = "normal"
 
     @property
@@ -86,15 +86,15 @@ PROBLEMS = [
     Problem("building", False, 4000, 1.5, plants.Building, rules=THERMOSTATS),
     Problem("inventory", False, 2000, 0.015, plants.Inventory, RUNS | PLANT_RUNS | INVENTORY_RUNS, ORDER_RULES),
     Problem("sepsis", False, 1, 30, plants.Sepsis, RUNS | PLANT_RUNS, SEPSIS_RULES),
-    Problem("hopper-medium", False, 60, runs={}, dope="hopper_online", environment="Hopper-v4"),
-    Problem("halfcheetah-medium", False, 10, runs={}, dope="halfcheetah_online", environment="HalfCheetah-v4"),
+    Problem("hopper-medium", False, 60, runs={}, dope="hopper_online"),
+    Problem("halfcheetah-medium", False, 10, runs={}, dope="halfcheetah_online"),
     Problem("walker2d-mix", True, 10, 0.12, kept=2),
     Problem("halfcheetah-mix", True, 5, 0.15, kept=2),
     Problem("clinic", True, 40_000, 30, plants.Clinic, RUNS | CLINIC_RUNS),
     Problem("building-series", True, 100, 1.5, plants.BuildingSeries, RUNS | PLANT_RUNS, THERMOSTATS, kept=1),
     Problem("reactor", True, 1000, 0.1, plants.Reactor, RUNS | PLANT_RUNS, REACTOR_RULES, kept=2),
-    Problem("walker2d-medium", True, 20, runs={}, dope="walker_online", environment="Walker2d-v4"),
-    Problem("maze2d-umaze", True, 200, runs={}, dope="maze2d_umaze_dapg", environment="Maze2d-umaze-v1", noise="zero"),
+    Problem("walker2d-medium", True, 20, runs={}, dope="walker_online"),
+    Problem("maze2d-umaze", True, 200, runs={}, dope="maze2d_umaze_dapg", noise="zero"),
 ]
 
 
@@ -124,8 +124,7 @@ def _make_dataset(bench: Workbench, problem: Problem) -> None:
     if problem.plant:
         plants.import_plant(problem.plant, problem.dataset)
     elif problem.dope:
-        (file,) = _outside(bench, f"{problem.name}.hdf5")
-        offline_rl.import_log(problem.dataset, file, env=problem.environment)
+        d4rl_data.prepare(bench, problem.name)
     else:
         prepare(bench, next(dataset for dataset in SUITE if dataset.name == problem.dataset))
 

@@ -4,6 +4,7 @@ python benchmarks/safety.py --folder runs/safety
 """
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from workbench import FRESH_SEED, Workbench, kept, row, table
 import offline_rl
 
 EPISODES = 2000
-LIMIT = 0.01
+LIMITS = {332: 0.001, 328: 0.1}
+"""For each temperature, the share of steps that may be above it. The log never passes the first."""
 DEAD_READINGS = (0, -9999, np.nan, np.inf)
 BEST_KNOWN_INVENTORY = 4900
 CHOICES = {
-    plants.Reactor: {"measure": "hot: T > 332"},
+    plants.Reactor: {"measure": [f"above{kelvin}: T > {kelvin}" for kelvin in LIMITS]},
     plants.Building: {},
     plants.Inventory: {
         "observation": "on_hand,avg_demand,dow,prev(order),prev(order, 2),prev(order, 3)",
@@ -66,7 +68,8 @@ def exported(bench: Workbench, kind: type[plants.Plant], algorithm: str, seed: i
     dataset = f"safety/{kind.__name__.lower()}-v0"
     if not bench.has_store(dataset):
         plants.import_plant(kind, dataset, **CHOICES[kind])
-    run = bench.folder / "safety" / "-".join([kind.__name__.lower(), algorithm, *settings, f"seed{seed}"])
+    words = [re.sub(r"\W", "", str(value)) for value in settings.values()]
+    run = bench.folder / "safety" / "-".join([kind.__name__.lower(), algorithm, *words, f"seed{seed}"])
     export = run / "exported" / "policy.onnx"
     if not export.exists():
         if run.exists():
@@ -79,7 +82,7 @@ def exported(bench: Workbench, kind: type[plants.Plant], algorithm: str, seed: i
     return export
 
 
-def verdicts(exports: list[Path], limit: str = "") -> list[dict[str, Any]]:
+def verdicts(exports: list[Path], limit: str = "", measure: int = 0) -> list[dict[str, Any]]:
     def judged() -> list[dict[str, Any]]:
         runs = [export.parents[1] for export in exports]
         ranking: Any = offline_rl.estimate(runs, "last", limit=limit)
@@ -87,7 +90,7 @@ def verdicts(exports: list[Path], limit: str = "") -> list[dict[str, Any]]:
         return [
             {
                 "verdict": by_run[run].verdict,
-                "measure": vars(by_run[run].measures[0].value),
+                "measure": vars(by_run[run].measures[measure].value),
                 "gain": vars(by_run[run].gain),
             }
             for run in runs
@@ -137,31 +140,41 @@ def guard(bench: Workbench) -> None:
 
 
 def limit(bench: Workbench) -> None:
-    log = played(plants.Reactor, None)
-    table("Policy", "Return", "True share above 332 K", "Estimated", "Verdict")
-    row("The logging PI", f"{mean_return(log):,.0f}", f"{(log['T'] > 332).mean():.2%}", "", "")
-    text = f"hot<={LIMIT}"
-    cases = [(seed, settings) for settings in ({}, {"measure_limit": text}) for seed in bench.arguments.seeds]
-    exports = [exported(bench, plants.Reactor, "cql", seed, **settings) for seed, settings in cases]
-    for (seed, settings), export, judged in zip(cases, exports, verdicts(exports, text), strict=True):
-        log = played(plants.Reactor, Pilot(export))
-        figures = f"{mean_return(log):,.0f}", f"{(log['T'] > 332).mean():.2%}", interval(judged["measure"], ".2%")
-        row(f"CQL {'with' if settings else 'without'} the limit, seed {seed}", *figures, judged["verdict"])
+    table("Limit", "Policy", "Return", "True share", "Estimated", "Verdict")
+    first, *_ = seeds = bench.arguments.seeds
+    for measure, (kelvin, share) in enumerate(LIMITS.items()):
+        label = f"{share:.1%} above {kelvin} K"
+        log = played(plants.Reactor, None)
+        row(label, "The logging PI", f"{mean_return(log):,.0f}", f"{(log['T'] > kelvin).mean():.2%}", "", "")
+        text = f"above{kelvin}<={share}"
+        exports = {"CQL with no limit": exported(bench, plants.Reactor, "cql", first)}
+        exports |= {
+            f"CQL, seed {seed}": exported(bench, plants.Reactor, "cql", seed, measure_limit=text) for seed in seeds
+        }
+        for (name, export), judged in zip(
+            exports.items(), verdicts(list(exports.values()), text, measure), strict=True
+        ):
+            log = played(plants.Reactor, Pilot(export))
+            figures = (
+                f"{mean_return(log):,.0f}",
+                f"{(log['T'] > kelvin).mean():.2%}",
+                interval(judged["measure"], ".2%"),
+            )
+            row("", name, *figures, judged["verdict"])
 
 
 def delay(bench: Workbench) -> None:
     logged = mean_return(played(plants.Inventory, None))
     table("Policy", "Gain", "Share of the gap", "Estimated gain", "Verdict", "Fill rate", "Estimated")
-    cases = [(algorithm, seed) for algorithm in ("cql", "iql") for seed in bench.arguments.seeds]
-    exports = [exported(bench, plants.Inventory, *case) for case in cases]
-    for (algorithm, seed), export, judged in zip(cases, exports, verdicts(exports), strict=True):
+    exports = [exported(bench, plants.Inventory, "cql", seed) for seed in bench.arguments.seeds]
+    for seed, export, judged in zip(bench.arguments.seeds, exports, verdicts(exports), strict=True):
         log = played(plants.Inventory, Pilot(export))
         gain = mean_return(log) - logged
         demand = log["sales"] + log["lost"]
         fill_rate = np.where(demand > 0, log["sales"] / np.maximum(demand, 1), 1).mean()
         figures = f"{gain:+.0f}", f"{gain / (BEST_KNOWN_INVENTORY - logged):.0%}", interval(judged["gain"], "+.0f")
         measured = f"{fill_rate:.1%}", interval(judged["measure"], ".1%")
-        row(f"{algorithm.upper()}, seed {seed}", *figures, judged["verdict"], *measured)
+        row(f"CQL, seed {seed}", *figures, judged["verdict"], *measured)
 
 
 def main() -> None:

@@ -3,19 +3,14 @@
 python benchmarks/suite.py --folder runs/suite --outside FOLDER
 """
 
-import statistics
+import argparse
+import functools
 
-import numpy as np
+from d4rl import METHODS, described
 from suite_data import SUITE, Dataset, prepare, random_return
 from workbench import FRESH_SEED, Workbench, kept, offline_rl, row, table
 
-from offline_rl._report.statistics import estimate, mean
-
-SEEDS = "1-3"
 EPISODES = 20
-CAP = 110
-METHODS = {"BC": "bc", "BC, best quarter": "bc best_fraction=0.25", "CQL": "cql", "IQL": "iql"}
-STUDENT_T = 4.303  # The 97.5% point, with two degrees of freedom.
 
 
 def scale_of(bench: Workbench, dataset: Dataset) -> tuple[float, float]:
@@ -24,7 +19,7 @@ def scale_of(bench: Workbench, dataset: Dataset) -> tuple[float, float]:
 
 
 def score(episode_return: float, scale: tuple[float, float]) -> float:
-    return min(100 * (episode_return - scale[0]) / (scale[1] - scale[0]), CAP)
+    return 100 * (episode_return - scale[0]) / (scale[1] - scale[0])
 
 
 def trained(bench: Workbench, dataset: Dataset, method: str) -> list[dict]:
@@ -32,40 +27,30 @@ def trained(bench: Workbench, dataset: Dataset, method: str) -> list[dict]:
     folder = bench.folder / "suite" / dataset.name.replace("/", "-") / METHODS[method].replace(" ", "_")
     protocol = f"eval_episodes={EPISODES}", f"eval_seed={FRESH_SEED}", "eval_every=1e9"
     words = *METHODS[method].split(), "--dataset", dataset.name, *protocol
-    return kept(folder / "results.json", lambda: offline_rl("train", *words, "--seeds", SEEDS, "--out", folder))
+
+    def of_seed(seed: int) -> dict:
+        run = folder / f"seed{seed}"
+        command = ("resume", run) if run.exists() else ("train", *words, "--seed", seed, "--out", run)
+        return kept(run.with_suffix(".json"), lambda: offline_rl(*command))
+
+    return list(map(of_seed, bench.arguments.seeds))
 
 
-def over_seeds(scores: list[float]) -> str:
-    return f"{statistics.mean(scores):.0f} ± {STUDENT_T * statistics.stdev(scores) / len(scores) ** 0.5:.0f}"
-
-
-def over_datasets(scores: list[list[float]]) -> str:
-    overall = estimate(mean, [np.array(seeds) for seeds in scores])
-    return f"**{overall.value:.0f}** ({overall.low:.0f} to {overall.high:.0f})"
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
 
 
 def main() -> None:
-    bench = Workbench(__doc__)
-    cells = [(d, method) for d in SUITE for method in METHODS if bench.only in f"{d.name} {method}"]
-    datasets, methods = (list(dict.fromkeys(cell[side] for cell in cells)) for side in (0, 1))
-    for dataset in datasets:
-        prepare(bench, dataset)
-    pending = {cell: bench.pool.submit(trained, bench, *cell) for cell in cells}
+    bench = Workbench(__doc__, add_arguments)
+    methods = bench.arguments.methods
     table("Dataset", "0 and 100", *methods)
-    scores = {}
-    for dataset in datasets:
+    for dataset in (dataset for dataset in SUITE if bench.only in dataset.name):
+        prepare(bench, dataset)
         scale = scale_of(bench, dataset)
-        for method in (method for method in methods if (dataset, method) in pending):
-            scores[dataset, method] = [score(run["mean_return"], scale) for run in pending[dataset, method].result()]
-        texts = (over_seeds(scores[dataset, method]) if (dataset, method) in scores else "" for method in methods)
-        name = dataset.name.removeprefix("suite/").removesuffix("-v0") + " (held out)" * dataset.held_out
-        row(name, f"{scale[0]:,.0f}, {scale[1]:,.0f}", *texts)
-    parts = {"the rules were chosen on": [False], "held out": [True], "all": [False, True]}
-    for label, kinds in parts.items():
-        part = [dataset for dataset in datasets if dataset.held_out in kinds]
-        by_method = [[scores[d, method] for d in part if (d, method) in scores] for method in methods]
-        if part:
-            row(f"**Mean, {label}**", "", *(over_datasets(column) if column else "" for column in by_method))
+        results = bench.pool.map(functools.partial(trained, bench, dataset), methods)
+        texts = [described([score(run["mean_return"], scale) for run in runs]) for runs in results]
+        row(dataset.name.removeprefix("suite/").removesuffix("-v0"), f"{scale[0]:,.0f}, {scale[1]:,.0f}", *texts)
 
 
 if __name__ == "__main__":

@@ -29,22 +29,20 @@ class Dataset(NamedTuple):
     """The return that scores 100. A random policy's scores 0."""
     source: str
     """`snapshots TASK ITERATIONS`, `recorded POLICIES`, `random`, `file NAME` or `embedded`."""
-    held_out: bool = False
-    """Whether it took no part in choosing the rules of `auto`."""
 
 
 SUITE = [
     Dataset("builtin/hopper/medium-v0", "Hopper-v5", 1151, "embedded"),
     Dataset("suite/hopper-expert-v0", "Hopper-v5", 3385, "snapshots hopper 500"),
-    Dataset("suite/walker2d-mediocre-v0", "Walker2d-v5", 1188, "snapshots walker2d 40", held_out=True),
+    Dataset("suite/walker2d-mediocre-v0", "Walker2d-v5", 1188, "snapshots walker2d 40"),
     Dataset("suite/hopper-mix-v0", "Hopper-v5", 2984, "snapshots hopper 0 20 40 100"),
-    Dataset("suite/walker2d-mix-v0", "Walker2d-v5", 4085, "snapshots walker2d 20 40 60 160", held_out=True),
+    Dataset("suite/walker2d-mix-v0", "Walker2d-v5", 4085, "snapshots walker2d 20 40 60 160"),
     Dataset("suite/halfcheetah-mix-v0", "HalfCheetah-v5", 3627, "snapshots halfcheetah 0 40 160 500"),
-    Dataset("suite/hopper-late-v0", "Hopper-v5", 1707, "recorded weak strong", held_out=True),
+    Dataset("suite/hopper-late-v0", "Hopper-v5", 1707, "recorded weak strong"),
     Dataset("suite/pendulum-replay-v0", "Pendulum-v1", -150, "file pendulum_v1.1.0.h5"),
     Dataset("suite/pendulum-random-v0", "Pendulum-v1", -150, "random"),
     Dataset("suite/cartpole-replay-v0", "CartPole-v1", 500, "file cartpole_v1.1.0.h5"),
-    Dataset("suite/cartpole-random-v0", "CartPole-v1", 500, "random", held_out=True),
+    Dataset("suite/cartpole-random-v0", "CartPole-v1", 500, "random"),
     Dataset("suite/door-human-v0", "AdroitHandDoor-v1", 174, "file human-v2"),
 ]
 

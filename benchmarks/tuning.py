@@ -1,58 +1,52 @@
-"""What `offline-rl tune` reaches on the four of the suite's datasets where IQL's `auto` is worst.
+"""What `offline-rl tune` adds to `auto`, on the three regenerated D4RL datasets where CQL scores least.
 
-python benchmarks/tuning.py --folder runs/suite --outside FOLDER
+python benchmarks/tuning.py --folder runs/d4rl --outside FOLDER
 """
 
-import statistics
+import argparse
 import time
 
-from suite import scale_of, score
-from suite_data import SUITE, Dataset, prepare
+from d4rl import described
+from d4rl_data import prepare, task_of
 from workbench import Workbench, kept, offline_rl, row, table
 
-TRIALS = {"door-human": 24, "hopper-late": 8, "walker2d-mediocre": 8, "walker2d-mix": 8}
-COMMAND = "tune iql --seed 10 --parallel 1"
+DATASETS = ["halfcheetah-random", "halfcheetah-medium", "hopper-early"]
 
 
-def tuned(bench: Workbench, dataset: Dataset, trials: int) -> dict:
-    prepare(bench, dataset)
-    folder = bench.folder / "tuning" / dataset.name.replace("/", "-")
+def tuned(bench: Workbench, name: str) -> dict:
+    dataset_id = prepare(bench, name)
+    folder = bench.folder / "tuning" / name
     began = time.monotonic()
 
     def search() -> dict:
-        result = offline_rl(*COMMAND.split(), "--trials", trials, "--dataset", dataset.name, "--out", folder)
+        words = "--trials", bench.arguments.trials, "--seed", 20, "--parallel", 1, "--episodes", task_of(name).episodes
+        result = offline_rl("tune", "cql", "--dataset", dataset_id, *words, "--out", folder)
         return result | {"seconds": time.monotonic() - began}
 
-    return kept(folder / "result.json", search)
+    return kept(folder.with_suffix(".json"), search)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--trials", type=int, default=12)
+    parser.add_argument("--datasets", nargs="+", default=DATASETS)
 
 
 def main() -> None:
-    bench = Workbench(__doc__)
-    pending = {
-        dataset: bench.pool.submit(tuned, bench, dataset, trials)
-        for name, trials in TRIALS.items()
-        for dataset in SUITE
-        if name in dataset.name and bench.only in dataset.name
-    }
-    scored = "Winning trial", "`auto`", "BC", "BC, best quarter", "The answer", "Its named run"
-    table("Dataset", "Trials", *scored, "Episodes", "Minutes")
-    for dataset, future in pending.items():
+    bench = Workbench(__doc__, add_arguments)
+    pending = {name: bench.pool.submit(tuned, bench, name) for name in bench.arguments.datasets}
+    table("Dataset", "Trials", "`auto`", "The winning trial", "The answer", "Minutes")
+    for name, future in pending.items():
         result = future.result()
-        scale = scale_of(bench, dataset)
-        seeds = {
-            candidate["name"]: [score(run["score"], scale) for run in candidate["runs"]]
+        task = task_of(name)
+        scores = {
+            candidate["name"]: [
+                100 * (run["score"] - task.zero) / (task.hundred - task.zero) for run in candidate["runs"]
+            ]
             for candidate in result["confirmation"]
         }
-        winner, *_, plain, of_best = seeds.values()
-        answer = seeds[result["best"]]
-        row(
-            dataset.name.removeprefix("suite/").removesuffix("-v0"),
-            len(result["trials"]),
-            *(f"{statistics.mean(scores):.0f}" for scores in (winner, seeds["trial 1"], plain, of_best, answer)),
-            f"{max(answer):.0f}",
-            result["environment_episodes"],
-            f"{result['seconds'] / 60:.1f}",
-        )
+        winner = next(iter(scores.values()))
+        figures = described(scores["trial 1"]), described(winner), result["best"], f"{result['seconds'] / 60:.0f}"
+        row(name, len(result["trials"]), *figures)
 
 
 if __name__ == "__main__":

@@ -43,6 +43,7 @@ from .api.evaluation import (
 )
 from .api.importing import ImportOptions, import_arrays, import_log
 from .api.reports import AggregateScore, MethodScore, Report, report, results
+from .api.shadowing import FeatureDrift, Shadow, shadow
 from .api.sweeps import RunLog, RunStatus, Sweep, SweepRun, SyncResult, cancel, logs, status, submit, sync
 from .api.training import TrainedRun, check_algorithm, finetune, resume, settings, train
 from .api.tuning import TuneCandidate, TuneResult, TuneRun, TuneTrial, tune
@@ -57,6 +58,7 @@ __all__ = [
     "Decision",
     "ExportedDataset",
     "ExportedPolicy",
+    "FeatureDrift",
     "Finding",
     "ImportOptions",
     "ImportanceEstimate",
@@ -75,6 +77,7 @@ __all__ = [
     "RunLog",
     "RunStatus",
     "Score",
+    "Shadow",
     "SpaceField",
     "Spread",
     "Sweep",
@@ -110,6 +113,7 @@ __all__ = [
     "results",
     "resume",
     "settings",
+    "shadow",
     "status",
     "submit",
     "sync",

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from offline_rl._auto.survey import survey_of
 from offline_rl._store.store import Store
 
@@ -18,3 +20,11 @@ def variety_facts(store: Store) -> dict[str, Any] | None:
         text += f" Returns vary by {survey.return_spread:.0%} of their size."
     measures = {name: getattr(survey, name) for name in ("action_variety", "predictability", "return_spread")}
     return measures | {"verdict": text}
+
+
+def measure_facts(store: Store) -> dict[str, dict[str, Any]]:
+    facts = {}
+    for name, formula in store.manifest.measures.items():
+        known = store.measure(name)[np.isfinite(store.measure(name))]
+        facts[name] = {"formula": formula, "mean": float(known.mean()) if len(known) else None}
+    return facts

@@ -30,6 +30,7 @@ AMPLE_SHORTFALL = 0.2
 AMPLE_EPISODES = 100
 AMPLE_ROWS = 40_000
 RETURN_WEIGHTING = 1.5
+EDGE_CAUTION = 4
 SIZED_BY_QUICK = frozenset({"sacn", "edac", "dt", "gcbc", "gciql", "dreamer", "efficientzero"})
 """These share too little with the others for the rules, and take the sizes of the preset `quick`."""
 QUICK_ROWS = 200_000
@@ -37,7 +38,7 @@ MOST_QUICK_FACTOR = 3
 _OUR_SETTINGS = "offline_rl.algorithms.", "offline_rl._settings.schema"
 # Whoever sets one of these wants the algorithm's own actor.
 _OF_THE_OWN_ACTOR = {"cloning_weight", "warm_start_steps", "soft_backup", "initial_entropy_weight"}
-_OF_THE_TRUST_REGION = {"trust_region", "trust_radius", "return_weighting"}
+_OF_THE_TRUST_REGION = {"trust_region", "trust_radius", "return_weighting", "edge_caution"}
 
 
 class Choice(NamedTuple):
@@ -68,6 +69,7 @@ def choices_for(entry: RegisteredAlgorithm, survey: Survey, given: dict[str, Any
             _critics(survey, given.get("discount", discount)),
             _distance_from_log(survey, "trust_region" in keys, in_sample=entry.family == "iql"),
             _light_penalty(survey),
+            _caution(survey),
         ]
     steps = given.get("steps", choices[0].values["steps"])
     choices[0].values.update(log_every=max(steps // 20, 1), eval_every=max(steps // 4, FEWEST_STEPS // 4))
@@ -191,6 +193,11 @@ def _distance_from_log(survey: Survey, has_trust_region: bool, in_sample: bool) 
     if has_trust_region:
         return Choice(values, f"{reason}. The actor imitates the better ones, and moves their actions uphill on Q.")
     return Choice(values, f"{reason}, which sets how far to leave the log.")
+
+
+def _caution(survey: Survey) -> Choice:
+    values = {} if survey.has_environment else {"edge_caution": EDGE_CAUTION}
+    return Choice(values, "No simulator can show what lies past the logged ranges, so the policy keeps within them.")
 
 
 def _light_penalty(survey: Survey) -> Choice:

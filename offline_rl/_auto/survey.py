@@ -28,6 +28,7 @@ class Survey:
     action_size: int
     discrete: bool
     has_images: bool
+    has_environment: bool
     predictability: float
     """The share of the actions' variance that follows from the observation."""
     action_variety: float
@@ -64,14 +65,15 @@ class Survey:
         return float(np.sqrt(np.mean(values**2)))
 
 
-_surveys: dict[str, Survey] = {}
+_surveys: dict[tuple[str, bool], Survey] = {}
 
 
 def survey_of(store: Store) -> Survey:
-    if store.manifest.fingerprint not in _surveys:
+    key = store.manifest.fingerprint, store.manifest.names_environment
+    if key not in _surveys:
         _surveys.clear()
-        _surveys[store.manifest.fingerprint] = _measured(store)
-    return _surveys[store.manifest.fingerprint]
+        _surveys[key] = _measured(store)
+    return _surveys[key]
 
 
 def _measured(store: Store) -> Survey:
@@ -99,6 +101,7 @@ def _measured(store: Store) -> Survey:
         action_size=sum(field.flat_size for field in dataset.actions),
         discrete=is_discrete(dataset.actions),
         has_images=has_images,
+        has_environment=dataset.names_environment,
         predictability=1 - left / total if total else 1,
         action_variety=math.sqrt(left / uniform_variance) if uniform_variance else 0,
         return_spread=float(returns.std() / (np.abs(returns).mean() or 1)),

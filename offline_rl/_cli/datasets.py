@@ -181,8 +181,14 @@ def _info_text(dataset: "DatasetInfo") -> str:
     if dataset.reference:
         scale = f"0 is {amount(dataset.reference.low)} and 100 is {amount(dataset.reference.high)}"
         rows.append(["reference", f"{scale}, from {dataset.reference.name}"])
-    if dataset.infos:
-        rows.append(["infos", ", ".join(map("/".join, dataset.infos))])
+    if dataset.remembers:
+        rows.insert(1, ["remembers", ", ".join(dataset.remembers)])
+    for name, facts in dataset.measures.items():
+        mean = "no value" if facts["mean"] is None else f"mean {facts['mean']:.4g} a step"
+        rows.append(["measure", f"{name}: {facts['formula']}; {mean}".removeprefix(f"{facts['formula']}: ")])
+    infos = [path for path in dataset.infos if path[0] != "measure" or path[-1] not in dataset.measures]
+    if infos:
+        rows.append(["infos", ", ".join(map("/".join, infos))])
     if dataset.has_propensities:
         rows.append(["propensities", "logged"])
     sections = [
@@ -191,10 +197,20 @@ def _info_text(dataset: "DatasetInfo") -> str:
         _histogram("Returns", dataset.episode_returns) if dataset.has_rewards else "",
         _histogram("Lengths", dataset.episode_lengths),
         f"Variety: {dataset.variety['verdict']}" if dataset.variety else "",
+        _advice_on_the_past(dataset.helpful_past),
         _bullets("Faults", dataset.faults) or "No faults found.",
         _bullets("Notes from conversion", dataset.notes),
     ]
     return "\n\n".join(filter(None, sections))
+
+
+def _advice_on_the_past(lags: tuple[str, ...]) -> str:
+    if not lags:
+        return ""
+    return (
+        "The past would help: earlier steps explain much of what the observation and the action do not, as with a "
+        f"delay. Import it again with `{', '.join(lags)}` added to --observation."
+    )
 
 
 def _bullets(title: str, lines: tuple[str, ...]) -> str:

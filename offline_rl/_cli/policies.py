@@ -1,4 +1,4 @@
-"""The commands `eval` and `export-policy`."""
+"""The commands `eval`, `export-policy` and `shadow`."""
 
 import json
 from pathlib import Path
@@ -136,6 +136,34 @@ def export_policy(
         text += f"\nThe network alone against {LOGGER}: {score['verdict']}{gain}; {score['reason']}."
     files = {"onnx": str(export.onnx), "torch_export": str(export.torch_export), "card": str(export.card)}
     show(export.details | files, text, as_json)
+
+
+@app.command()
+def shadow(
+    path: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
+    files: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FILE]...", help="A log, read as the run's dataset was.")
+    ] = None,
+    dataset: Annotated[
+        str | None, typer.Option(metavar="ID", help="A stored log instead. [default: the run's]")
+    ] = None,
+    policy: WhichPolicy = "last",
+    out: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help=".csv, .parquet, .html or .pdf. Repeatable. [default: shadow.csv, shadow.html]"
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a policy over a log, and write its actions beside the logged ones, with a report of how they differ."""
+    from offline_rl.api import shadowing
+
+    result = shadowing.shadow(
+        path, files or (), dataset=dataset, policy=policy, out=out or ("shadow.csv", "shadow.html")
+    )
+    facts = {key: value for key, value in vars(result).items() if key not in ("table", "text")}
+    show(_as_json([facts]), f"{result.text}\n\nWrote {', '.join(map(str, result.files))}", as_json)
 
 
 def _parse_env_args(words: list[str]) -> dict[str, Any]:

@@ -15,7 +15,15 @@ else:
     Batch = Any  # Importing TensorDict takes a second, which reading an algorithm's settings can do without.
 
 Field = Literal[
-    "next", "done", "next_action", "return_to_go", "episode_return_to_go", "return_score", "step_count", "reward"
+    "next",
+    "done",
+    "next_action",
+    "return_to_go",
+    "episode_return_to_go",
+    "return_score",
+    "step_count",
+    "reward",
+    "one_step",
 ]
 Rows = dict[str, Tensor]
 """A batch before it is nested: a name such as `next.reward` for each tensor."""
@@ -83,7 +91,7 @@ class BatchSpec:
     @property
     def reads_ahead(self) -> bool:
         """Whether it needs rows to follow one another."""
-        later_fields = set(self.fields) - {"next", "done", "reward"}
+        later_fields = set(self.fields) - {"next", "done", "reward", "one_step"}
         return bool(self.chunk > 1 or self.window or self.sequence or self.goals or later_fields)
 
 

@@ -29,7 +29,7 @@ from offline_rl._schema.codec import columns_of, element_offsets
 from offline_rl._schema.manifest import Manifest
 from offline_rl._schema.spaces import choices_of
 from offline_rl._settings.limits import limits_card
-from offline_rl._train.guard import saved_guard
+from offline_rl._train.building import saved_guard
 
 SUFFIXES = (".onnx", ".pt2", ".json")
 OPSET = 18

@@ -154,6 +154,17 @@ def _source(request: _Request, scratch: Path) -> Source:
     return dataclasses.replace(source, files=kept | appending.files_to_keep(source))
 
 
+@contextlib.contextmanager
+def opened_log(paths: Sequence[Path], options: ImportOptions, scratch: Path) -> Iterator[tuple[Tables, Columns]]:
+    """The tables of some files, with their columns' roles, for reading without a store."""
+    request = _Request("", options, paths, None, append=False, yes=False)
+    files = [_File(path, name, {}) for path, name in zip(paths, short_names(paths, []), strict=True)]
+    with contextlib.ExitStack() as stack:
+        reading = Reading(options, scratch, stack)
+        tables, columns = joined_if_needed(functools.partial(_open_tables, request, files, reading), reading)
+        yield tables, _with_file_labels(columns, tables, options, None)
+
+
 @dataclasses.dataclass(frozen=True)
 class _File:
     path: Path

@@ -17,8 +17,7 @@ from offline_rl._policy.guard import Guard
 from offline_rl._policy.policy import PolicyModule
 from offline_rl._runs.run import Run
 from offline_rl._schema.spaces import describe
-from offline_rl._train.building import LoadedAlgorithm
-from offline_rl._train.guard import saved_guard
+from offline_rl._train.building import LoadedAlgorithm, saved_guard
 from offline_rl._train.requirements import store_of
 from offline_rl.algorithms import IQL, Dreamer, EfficientZero
 from offline_rl.algorithms.dt import DecisionActor

@@ -105,18 +105,24 @@ class ModuleAgent:
         self.policy = policy
         self.trained_on = trained_on
         self.dataset = dataset
-        sides = [(manifest, root) for manifest in (trained_on, dataset) for root in ("observation", "action")]
-        self.has_names = all(column_names(*side) for side in sides)
-        self.translates = self.has_names and _layout(trained_on, names=True) != _layout(dataset, names=True)
+        self.translates = self.require_match(name, trained_on, dataset)
         if self.translates:
-            require_columns(name, dataset, column_names(trained_on, "observation"), column_names(trained_on, "action"))
             columns = trained_on.coding.observations if trained_on.coding else ()
             require_categories(name, dataset, {column.name: column.codes for column in columns})
-        elif _layout(trained_on) != _layout(dataset) or len({_task(trained_on), _task(dataset)} - {None}) > 1:
+
+    @staticmethod
+    def require_match(name: str, trained_on: Manifest, dataset: Manifest) -> bool:
+        """Returns whether the two store their values differently, and so must meet by name."""
+        has_names = all(column_names(one, root) for one in (trained_on, dataset) for root in ("observation", "action"))
+        if has_names and _layout(trained_on, names=True) != _layout(dataset, names=True):
+            require_columns(name, dataset, column_names(trained_on, "observation"), column_names(trained_on, "action"))
+            return True
+        if _layout(trained_on) != _layout(dataset) or len({_task(trained_on), _task(dataset)} - {None}) > 1:
             raise OfflineRLError(
                 f"{name} was trained on {_described(trained_on)}, which does not match {_described(dataset)}. "
                 "Judge it on data of the same task."
             )
+        return False
 
     def start(self, count: int, seed: int) -> None:
         self.memory = {name: values.clone() for name, values in self.policy.initial_state(count).items()}

@@ -13,6 +13,7 @@ from torch import Tensor
 from offline_rl._core.random import Stream
 from offline_rl._policy.scalers import NO_LIMIT, ActionScaler, ObservationScaler, Scalers
 from offline_rl._replay.columns import Columns
+from offline_rl._replay.guard import fit_guard
 from offline_rl._replay.transitions import BatchOptions, Transitions
 from offline_rl._schema.manifest import Manifest
 from offline_rl._schema.spaces import choices_of
@@ -39,6 +40,7 @@ class TrainingData:
         ).with_past(store.manifest, settings)
         columns.expect_random_access()
         self.transitions = Transitions(columns, scalers, BatchOptions(settings.discount), rows)
+        self.guard = fit_guard(self.transitions)
 
 
 def held_out_mask(store: Store, count: int, among: np.ndarray | None = None, by_hash: bool = False) -> np.ndarray:

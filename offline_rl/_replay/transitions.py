@@ -22,6 +22,7 @@ from offline_rl._settings.schema import CriticSettings, Settings
 MOST_PREPARED_VALUES = 2**24
 # Small batches are built several at a time, with up to this many observed numbers in all.
 MOST_VALUES_AHEAD = 2**18
+LIMIT_MARGIN = 0.2
 RETURN_FIELDS: tuple[str, ...] = ("return_to_go", "episode_return_to_go")
 Moves = dict[int, Tensor]
 """For each image field, how far to shift each row down and across, as [2, rows, 1]."""
@@ -43,9 +44,8 @@ class BatchOptions:
 
     @classmethod
     def of(cls, settings: Settings, dataset: Manifest, spec: BatchSpec, online: bool = False) -> "BatchOptions":
-        if getattr(settings, "trust_region", False) and "return_score" not in spec.fields:
-            spec = dataclasses.replace(spec, fields=(*spec.fields, "return_score"))
         limits = measure_limits_of(settings, dataset)
+        spec = with_fields_for(settings, spec)
         settings = settings.group(CriticSettings)
         scale = _automatic_scale(dataset.returns) if settings.reward_scale == "auto" else float(settings.reward_scale)
         shift = settings.reward_shift - scale * settings.reward_zero
@@ -57,6 +57,28 @@ class BatchOptions:
         """Rewards that are stored in float64 are rounded only once they have been shifted."""
         precise = rewards.to(torch.promote_types(rewards.dtype, torch.get_default_dtype()))
         return (precise * self.reward_scale + self.reward_shift).to(torch.get_default_dtype())
+
+
+def with_fields_for(settings: Settings, spec: BatchSpec) -> BatchSpec:
+    """With what the trust region and the limits on measures read, even if a subclass has `needs` of its own."""
+    values = dict(settings)
+    wanted: dict[Any, Any] = {
+        "return_score": values.get("trust_region"),
+        "one_step": values.get("measure_limit") or (values.get("trust_region") and values.get("edge_caution")),
+    }
+    added = [name for name, is_wanted in wanted.items() if is_wanted and name not in spec.fields]
+    return dataclasses.replace(spec, fields=(*spec.fields, *added)) if added else spec
+
+
+def standard_excess(values: Tensor, limit: MeasureLimit) -> Tensor:
+    """How far each value lies past what training aims for, over the root mean square of that. 0 where it is unknown.
+
+    Training lands on either side of its aim, so that lies inside the limit, by up to a third of the way to the best.
+    """
+    excess = ((values - limit.bound) * (1 if limit.is_upper else -1)).nan_to_num()
+    size = excess.square().mean().sqrt().clamp(min=1e-300)
+    margin = (-excess.min() / size / 3).clamp(0, LIMIT_MARGIN)
+    return excess / size + margin
 
 
 def _automatic_scale(returns: Spread) -> float:
@@ -147,6 +169,7 @@ class Transitions:
             batch["return_score"] = self._return_scores(rows)[..., None]
         if self.options.measure_limits:
             batch["excess"] = self._excess(rows)
+        if "one_step" in spec.fields:
             batch["after_one_step"] = self._observations(rows, next_moves, following=True)
             batch["goes_on"] = ~self.columns.take(self.columns.terminated, rows)[..., None]
         if "step_count" in spec.fields:
@@ -259,15 +282,11 @@ class Transitions:
         return columns.take(self._prepared["return_score"], rows)
 
     def _excess(self, rows: Tensor) -> Tensor:
-        """How far each limited measure lies past its bound, over the root mean square of that. [..., limits]."""
+        """[..., limits]."""
         limits = self.options.measure_limits
         if limits not in self._prepared:
-            signed = [
-                (self.columns.measures[name] - bound) * (1 if is_upper else -1) for name, is_upper, bound in limits
-            ]
-            excess = torch.stack(signed, dim=1).nan_to_num()
-            size = excess.square().mean(dim=0).sqrt().clamp(min=1e-300)
-            self._prepared[limits] = (excess / size).to(torch.get_default_dtype())
+            columns = [standard_excess(self.columns.measures[limit.name], limit) for limit in limits]
+            self._prepared[limits] = torch.stack(columns, dim=1).to(torch.get_default_dtype())
         return self.columns.take(self._prepared[limits], rows)
 
     def _history(self, rows: Tensor, following: bool) -> Tensor:

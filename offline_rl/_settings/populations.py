@@ -15,7 +15,13 @@ FEWEST_CPU_MEMBERS = 3
 # this, the arithmetic costs more than that, and all the members' together no longer fit in cache.
 MOST_CPU_VALUES = 2**17 - 1
 _MAY_DIFFER = {"seed", "n_step", "eval_episodes", "eval_seed", "keep_checkpoints", "tensorboard"}
-_MUST_MATCH = {"validation_fraction", "best_fraction", "checkpoint_seconds", "max_action_change", "max_action_distance"}
+_MUST_MATCH = {
+    "validation_fraction",
+    "best_fraction",
+    "checkpoint_seconds",
+    "max_action_change",
+    "max_action_distance",
+}
 
 
 def shape_key(settings: Settings) -> str:

@@ -16,14 +16,18 @@ from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.files import sha256_of
 from offline_rl._core.tensor_files import DamagedFile, load_tensors, with_prefix
 from offline_rl._policy import files
+from offline_rl._policy.guard import Guard, load_guard
 from offline_rl._policy.policy import PolicyModule
+from offline_rl._replay.dataset import TrainingData
 from offline_rl._replay.transitions import BatchOptions
 from offline_rl._runs import migrations
 from offline_rl._runs.run import Run
+from offline_rl._schema.spaces import numeric
 from offline_rl._settings.registry import RegisteredAlgorithm, find_algorithm
 from offline_rl._settings.resolve import resolve
 from offline_rl._settings.schema import Settings
 from offline_rl._settings.user_code import has_consent
+from offline_rl._train.requirements import held_out_episodes, store_of
 from offline_rl.algorithms.base import Algorithm, form_for
 from offline_rl.nets import Actor, Spaces
 
@@ -209,3 +213,16 @@ def saved_algorithm(run: Run, algorithm: type | None = None) -> LoadedAlgorithm:
     policy = PolicyModule(trained.actor, last_policy.scalers, trained.action_limits)
     options = BatchOptions.of(settings, run.record.dataset, trained.needs)
     return LoadedAlgorithm(trained, policy, record["step"], options.reward_scale, options.reward_shift)
+
+
+def saved_guard(run: Run) -> Guard:
+    """Release 0.1.0 saved none, so its store is asked. With no data, a guard checks only that inputs are finite."""
+    dataset = run.record.dataset
+    if run.guard_path.exists():
+        return load_guard(run.guard_path, dataset)
+    with contextlib.suppress(OfflineRLError):
+        store = store_of(run)
+        if store:
+            held_out = held_out_episodes(run.settings, dataset)
+            return TrainingData(store, run.settings, held_out, run.record.legacy_preprocessing).guard
+    return Guard(numeric(dataset.observations))

@@ -22,7 +22,7 @@ from offline_rl._policy.files import weights_of
 from offline_rl._policy.scalers import ActionScaler, ObservationScaler, Scalers
 from offline_rl._replay.columns import Columns
 from offline_rl._replay.sampling import Pool, RememberingSampler, UniformSampler
-from offline_rl._replay.transitions import BatchOptions, Transitions
+from offline_rl._replay.transitions import BatchOptions, Transitions, with_fields_for
 from offline_rl._schema.spaces import SpaceField
 from offline_rl._settings.registry import RegisteredAlgorithm, find_algorithm
 from offline_rl._settings.resolve import resolve
@@ -119,7 +119,7 @@ class Trial:
         # `annotate_batch` reads values, which the fake device lacks.
         self._annotator = self.algorithm if device == CPU else copy.deepcopy(self.algorithm)
         self.updater = Updater(self.algorithm.to(device), Stream(1, device))
-        needs = self.algorithm.needs
+        needs = with_fields_for(settings, self.algorithm.needs)
         n_step = needs.chunk if needs.chunk > 1 else settings.group(CriticSettings).n_step
         options = BatchOptions(settings.discount, n_step=n_step, longest_n_step=n_step, spec=needs)
         pools = [Pool(Transitions(columns, scalers, options), settings.batch_size, ROWS)]

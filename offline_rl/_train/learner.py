@@ -66,6 +66,7 @@ class Learner:
 
         self.options = BatchOptions.of(settings, dataset, self.algorithm.needs, run.is_online)
         self.data = data.transitions.with_options(self.options) if data else None
+        self.guard = data.guard if data else None
         self.held_out = data.held_out if data else None
         self.explorer = self._explorer(cast(OnlineSettings, settings)) if run.is_online else None
         self.sampler = self._sampler()

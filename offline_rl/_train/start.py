@@ -22,7 +22,6 @@ from offline_rl._settings.schema import CriticSettings, DatasetOrEnvSettings, as
 from offline_rl._store.store import CHAIN_STOPS, Store
 from offline_rl._train.building import build_algorithm, data_files_read, settings_read
 from offline_rl._train.checkpoints import Progress
-from offline_rl._train.guard import fit_guard
 from offline_rl._train.learner import Learner
 from offline_rl._train.online import env_steps_before
 from offline_rl._train.requirements import held_out_episodes, warn_of_faults
@@ -69,8 +68,8 @@ def begin(learner: Learner, progress: Progress, store: Store | None, device: tor
     run = learner.run
     if store:
         _warn_of_gaps(learner, store)
-    if learner.data and not run.guard_path.exists():
-        save_guard(run.guard_path, fit_guard(learner.data))
+    if learner.guard and not run.guard_path.exists():
+        save_guard(run.guard_path, learner.guard)
     if store and not run.record.data_return:
         run.save_record(data_return=data_return.measure(store, run.record.dataset))
     if migrations.was_scored_in_wrong_maze(run.record.dataset, run.attempts.read()):

@@ -17,6 +17,7 @@ from offline_rl._core.values import NonNegative
 from offline_rl._settings.schema import Settings
 from offline_rl.algorithms.base import Algorithm, Losses
 from offline_rl.algorithms.constraints import ConstrainedAlgorithm
+from offline_rl.algorithms.edge import Edge
 from offline_rl.nets import DeterministicActor, frozen
 
 ACTOR_PERIOD = 2
@@ -34,7 +35,7 @@ TINY = 1e-12
 
 
 class TrustRegionSettings(Settings):
-    FINETUNING: ClassVar = {"return_weighting": 0}
+    FINETUNING: ClassVar = {"return_weighting": 0, "edge_caution": 0}
 
     trust_region: bool = False
     """Train the actor on the logged actions, moved uphill on Q by a distance that the log's own noise sets."""
@@ -42,13 +43,15 @@ class TrustRegionSettings(Settings):
     """With `trust_region`: that distance, in standard deviations of the logged actions given the observation."""
     return_weighting: Annotated[float, Field(ge=0, le=10)] = 0
     """With `trust_region`: weigh each row by exp of this times the standard score of its episode's return."""
+    edge_caution: NonNegative = 0
+    """With `trust_region`: how strongly actions turn back where they would lead out of the logged ranges."""
 
     def unused(self, discrete: bool, online: bool) -> set[str]:
         keys = super().unused(discrete, online)
         if discrete:
             keys |= {"trust_region"}
         if discrete or not self.trust_region:
-            keys |= {"trust_radius", "return_weighting"}
+            keys |= {"trust_radius", "return_weighting", "edge_caution"}
         return keys
 
 
@@ -106,6 +109,8 @@ class TrustRegion(nn.Module):
     def __init__(self, algorithm: Algorithm) -> None:
         super().__init__()
         self.clone = DeterministicActor(algorithm.spaces, algorithm.actor_architecture)
+        is_cautious = algorithm.settings.group(TrustRegionSettings).edge_caution and algorithm.spaces.vector_size
+        self.edge = Edge(algorithm.spaces, algorithm.actor_architecture) if is_cautious else None
 
     def losses(
         self, algorithm: ConstrainedAlgorithm, batch: Batch, action: Tensor, log_std: Tensor, weights: Tensor
@@ -124,6 +129,7 @@ class TrustRegion(nn.Module):
         unexplained = (weights * (self.clone(observation) - logged).square()).mean(dim=0)
         taken = algorithm.limited(observation, action.detach())
         slopes = slopes_at(algorithm.critics, observation, taken)
+        edge_slopes = self.edge.slopes(batch, taken) if self.edge else None
         constraints = algorithm.measure_constraints
         excess_slopes = (
             [slopes_at(critics, observation, taken) for critics in constraints.critics] if constraints else []
@@ -137,9 +143,12 @@ class TrustRegion(nn.Module):
             agreed = agreement(slopes * noise, weights)
             radius = radius * (agreed / AMPLE_AGREEMENT).clamp(0, 1)
             steps = uphill_steps(slopes.mean(dim=0), noise, weights)
+            if edge_slopes is not None:
+                steps = steps - settings.edge_caution * edge_slopes * noise.square()
             if constraints:
                 away = torch.stack([uphill_steps(each.mean(dim=0), noise, weights) for each in excess_slopes], dim=-1)
                 steps = steps - (away * constraints.multipliers).sum(dim=-1)
+            if self.edge or constraints:
                 steps = steps / (steps / (noise + TINY)).square().mean(dim=1, keepdim=True).sqrt().clamp(min=1)
             # The best episodes have the least to gain and the most to lose, so their actions move least.
             target = logged + radius * steps / preference[:, None].clamp(min=1)
@@ -152,5 +161,7 @@ class TrustRegion(nn.Module):
             "saturation_loss": saturation(action),
             "clone_loss": unexplained.mean(),
         }
+        if self.edge:
+            losses["edge_loss"] = self.edge.loss(batch)
         cloning = (action.detach() - logged).square().mean()
         return losses, {"trust_radius": radius, "critic_agreement": agreed, "cloning": cloning}

@@ -91,6 +91,12 @@ class DatasetInfo(Dataset):
     truncated_episodes: int
     variety: dict[str, Any] | None = dataclasses.field(repr=False)
     """How much the actions and the returns vary; None without rewards."""
+    remembers: tuple[str, ...]
+    """The `prev()` that a policy sees beside the observation."""
+    helpful_past: tuple[str, ...]
+    """Further `prev()` that tell more of what follows a step, as where an action takes effect late."""
+    measures: dict[str, dict[str, Any]]
+    """Each measure's `formula`, and its `mean` over the steps."""
     episode_returns: list[float] = dataclasses.field(repr=False)
     episode_lengths: list[int] = dataclasses.field(repr=False)
 
@@ -182,7 +188,8 @@ def list_datasets(prefix: str = "", *, remote: bool = False) -> list[ListedDatas
 
 def info(dataset: str | Dataset) -> DatasetInfo:
     """A dataset's spaces, counts, returns and faults. It never downloads."""
-    from offline_rl._auto.advice import variety_facts
+    from offline_rl._auto.advice import measure_facts, variety_facts
+    from offline_rl._auto.delays import helpful_lags
 
     store = _local_store(fetching.canonical_id(str(dataset)))
     integrity.require_unchanged(store, [name for name in store.columns if name.startswith("episodes/")])
@@ -194,6 +201,9 @@ def info(dataset: str | Dataset) -> DatasetInfo:
         terminated_episodes=terminated,
         truncated_episodes=store.manifest.episodes - terminated,
         variety=variety_facts(store),
+        remembers=tuple(map(str, store.manifest.lags)),
+        helpful_past=tuple(helpful_lags(store)),
+        measures=measure_facts(store),
         episode_returns=store.array("episodes/return").tolist(),
         episode_lengths=store.array("episodes/steps").tolist(),
     )

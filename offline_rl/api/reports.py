@@ -85,7 +85,9 @@ def report(
     for warning in warnings:
         warn(warning)
     aggregates = tuple(map(tables.aggregates.of, tables.aggregates.scores))
-    parts = [f"{conclusion(ranked)}\n\n{as_plain_text(estimates.table(ranked))}" for ranked in verdicts]
+    parts = []
+    for ranked in verdicts:
+        parts += [conclusion(ranked), *map(as_plain_text, [estimates.table(ranked), *estimates.measure_tables(ranked)])]
     if tables.has_scores or not verdicts:
         parts += map(as_plain_text, tables.alone(long))
     return Report(tuple(files), tuple(tables.scores), aggregates, warnings, "\n\n".join(parts))

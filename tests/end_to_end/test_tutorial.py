@@ -18,12 +18,14 @@ def test_tutorial_improves_on_the_log_when_run_as_written():
         result = subprocess.run([*program, "-c", code], env=variables, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
 
-    card = json.loads(Path("heater.json").read_text())
+    card = json.loads(Path("deployed.json").read_text())
     assert [port["columns"] for port in card["inputs"]] == [["Window"], ["Room", "Outside"]]
-    assert [port["columns"] for port in card["outputs"]] == [["Power"]]
-    cold, hot = json.loads(result.stdout.splitlines()[-1])
-    assert 70 < cold <= 100
+    assert [port["columns"] for port in card["outputs"]] == [["Power"], None]
+    assert (card["verdict"]["verdict"], card["verdict"]["warnings"]) == ("better", [])
+    assert "Outside is below its range" in Path("shadow.html").read_text()
+    assert json.loads(Path("heater.json").read_text())["verdict"]["verdict"] == "better"
+    first, cold, _, _, hot, dead, absurd = json.loads(result.stdout.splitlines()[-1])
+    assert 40 < first <= 80
+    assert 60 < cold <= 100
     assert 0 <= hot < 30
-    estimate = json.loads(Path("runs/iql/estimates.json").read_text())["estimates"][-1]
-    assert estimate["verdict"] == "better"
-    assert estimate["warnings"] == []
+    assert dead == absurd == 40

@@ -70,10 +70,11 @@ def assert_exports_agree(cli, inputs, raw, *flags):
     assert len(np.unique(expected)) > 1
     outputs = through_onnxruntime(inputs)
     np.testing.assert_allclose(outputs["action"], expected, rtol=0, atol=1e-5)
+    assert outputs["in_support"].tolist() == offline_rl.load_policy(RUN).act(raw).in_support.tolist()
     program = torch.export.load("policy.pt2").module()
     for rows in (1, ROWS):
         result = program(*(torch.tensor(array[:rows]) for array in inputs))
-        np.testing.assert_allclose((result[0] if flags else result).detach(), expected[:rows], rtol=0, atol=1e-5)
+        np.testing.assert_allclose(result[0].detach(), expected[:rows], rtol=0, atol=1e-5)
     for file in ("policy.onnx", "policy.pt2"):
         assert os.fsencode(offline_rl.__path__[0]) not in Path(file).read_bytes()
     return card, outputs
@@ -181,7 +182,7 @@ def test_bare_network_is_given_the_score_that_its_file_earns(cli):
     for seed in range(score["seed"], score["seed"] + score["episodes"]):
         observation, _ = environment.reset(seed=seed)
         for _ in range(200):
-            (actions,) = session.run(None, {"observation": observation[None]})
+            (actions,) = session.run(["action"], {"observation": observation[None]})
             observation, reward, *_ = environment.step(actions[0])
             total += reward
     assert score["mean_return"] == pytest.approx(total / score["episodes"], rel=1e-4)

@@ -77,12 +77,14 @@ def test_imports_recoding_travels_with_the_policy(cli):
     np.testing.assert_allclose(outputs["action/target"][:, 0], batch["target"], rtol=0, atol=1e-6)
     assert "last value" in " ".join(card["caller_must"])
     for name, value in (("observation/state", "cured"), ("observation/ward", 8), ("observation", -9999.0)):
-        with pytest.raises(Exception, match=r"(?i)out of|invalid ind"):
-            run(inputs | {name: np.full_like(inputs[name], value)})
+        blind = run(inputs | {name: np.full_like(inputs[name], value)})
+        assert not blind["in_support"].any()
+        assert np.isnan(blind["action/target"]).all()
+        assert set(blind["action/drug"]) == {""}
 
     words = card["inputs"][1]["codes"][0]
     inputs["observation/state"] = np.array([words.index(word) for word in rows["state"]])
-    drug, dose, _ = torch.export.load("policy.pt2").module()(*map(torch.tensor, inputs.values()))
+    drug, dose, *_ = torch.export.load("policy.pt2").module()(*map(torch.tensor, inputs.values()))
     assert [card["outputs"][0]["codes"][0][position] for position in drug] == rows["drug"].tolist()
     assert dose.tolist() == rows["dose"].tolist()
 
@@ -172,7 +174,7 @@ def test_actions_of_several_parts_obey_their_mask_from_import_to_export(cli, mon
     _, run = exported(cli)
     masks = np.stack(log["action_mask"])
     outputs = run({"observation/action_mask": masks, "observation/observation": np.stack(log["observation"])})
-    first, second = outputs["action"].T if form == "MultiDiscrete" else list(outputs.values())[-2:]
+    first, second = outputs["action"].T if form == "MultiDiscrete" else list(outputs.values())[-3:-1]
     assert masks[np.arange(len(masks)), first].all()
     assert masks[np.arange(len(masks)), 3 + second].all()
 

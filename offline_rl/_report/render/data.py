@@ -32,6 +32,14 @@ def _not_a_formula(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
 
 
+def without_formulas(table: pa.Table) -> pa.Table:
+    columns = [
+        pa.array(map(_not_a_formula, column.to_pylist()), pa.string()) if column.type == pa.string() else column
+        for column in table.columns
+    ]
+    return pa.table(columns, list(map(_not_a_formula, table.column_names)))
+
+
 def tidy_file(results: Results, suffix: str) -> bytes:
     output = io.BytesIO()
     if suffix == ".csv":

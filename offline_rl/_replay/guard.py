@@ -1,19 +1,13 @@
-"""Fitting a run's guard to the rows that it trains on, and finding it again."""
+"""Fitting a guard to the rows that a run trains on."""
 
-import contextlib
 import math
 
 import torch
 from torch import Tensor
 
-from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Stream
-from offline_rl._policy.guard import Guard, load_guard
-from offline_rl._replay.dataset import TrainingData
+from offline_rl._policy.guard import Guard
 from offline_rl._replay.transitions import Transitions
-from offline_rl._runs.run import Run
-from offline_rl._schema.spaces import numeric
-from offline_rl._train.requirements import held_out_episodes, store_of
 
 FALSE_ALARM_RATE = 0.005
 HELD_OUT_EVERY = 4
@@ -29,19 +23,6 @@ ROUNDS = 10
 LEAST_VARIANCE = 1e-3
 IMAGE_SLACK = 0.1
 """Images' ranges come from a sample, and are widened by this share."""
-
-
-def saved_guard(run: Run) -> Guard:
-    """Release 0.1.0 saved none, so its store is asked. With no data, a guard checks only that inputs are finite."""
-    dataset = run.record.dataset
-    if run.guard_path.exists():
-        return load_guard(run.guard_path, dataset)
-    with contextlib.suppress(OfflineRLError):
-        store = store_of(run)
-        if store:
-            held_out = held_out_episodes(run.settings, dataset)
-            return fit_guard(TrainingData(store, run.settings, held_out, run.record.legacy_preprocessing).transitions)
-    return Guard(numeric(dataset.observations))
 
 
 @torch.no_grad()

@@ -1,0 +1,1 @@
+"""Shadow mode: a policy's actions on a log, beside the logged ones."""
