@@ -43,7 +43,7 @@ def helpful_lags(store: Store) -> list[str]:
 
     observed = _columns(store, "observation", rows)
     chosen = _columns(store, "action", rows)
-    earlier = {}
+    earlier: dict[tuple[str, int], np.ndarray] = {}
     for steps in range(1, longest + 1):
         for root in ("observation", "action"):
             earlier |= {(name, steps): values for name, values in _columns(store, root, rows - steps).items()}

@@ -225,7 +225,8 @@ def parse_options(choices: Mapping[str, Any]) -> ImportOptions:
                 parsed[key] = parsers[key](plain)
         except ValueError as error:
             raise OfflineRLError(f"{flag(key)} {value!r:.100} is not valid: {error}.") from None
-    return ImportOptions(**parsed | {"past": _lags([*past, *parsed.get("past", ())])})
+    parsed["past"] = _lags([*past, *parsed.get("past", ())])
+    return ImportOptions(**parsed)
 
 
 def choices_of(options: ImportOptions) -> dict[str, Any]:

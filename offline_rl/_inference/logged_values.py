@@ -53,7 +53,7 @@ class ValueReader:
             with np.errstate(all="ignore"):
                 is_valid = np.isfinite(array.astype(np.float32))
             if field.categories:
-                low, high = (np.reshape(side, field.shape) for side in (field.low, field.high))
+                low, high = (np.array(side).reshape(field.shape) for side in (field.low, field.high))
                 is_valid &= (array >= low) & (array <= high)
             is_whole = is_whole & is_valid.reshape(*leading, -1).all(axis=-1)
             stored.append(self._checked(np.where(is_valid, array, low if field.categories else 0), field))

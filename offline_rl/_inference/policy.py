@@ -82,7 +82,7 @@ class Policy:
         frames = 1 if is_single else self._module.observation_scaler.frames
         if not is_single:
             self._reader.require_batch(arrays, frames)
-        is_seen = is_whole.reshape(-1, frames).all(axis=1) & math.isfinite(reward or 0)
+        is_seen: Any = is_whole.reshape(-1, frames).all(axis=1) & math.isfinite(reward or 0)
         in_support = is_seen & self._guard(list(map(torch.from_numpy, arrays)), frames).numpy()
         action = self._action(arrays, reward, torch.from_numpy(is_seen))
         if is_single:

@@ -1,6 +1,9 @@
 """Fits the estimators to one log. They then judge each policy alone, so that its figures depend on no other."""
 
+import math
 from collections.abc import Iterator, Sequence
+
+from torch import Tensor
 
 from offline_rl._core.lists import abbreviated
 from offline_rl._ope import verdict
@@ -85,11 +88,9 @@ class Estimator:
                 value = verdict.measure_by_model(simulated, index, self.model.response, logged)
                 value = Interval(value.value) if self.fault else value
             values = self.data.columns.measures[name]
-            # A formula that the log never set off may still be an amount, such as an overshoot.
-            is_share = (values == 1).any() and ((values == 0) | (values == 1) | values.isnan()).all()
-            if is_share:
-                value = value and _as_share(value)
-                logged = _as_share(logged)
+            if ((values == 0) | (values == 1) | values.isnan()).all():
+                value = value and _as_share(value, values)
+                logged = _as_share(logged, values)
             its_limits = tuple(dict.fromkeys(str(limit) for limit in limits if limit.name == name))
             yield MeasureEstimate(name, formulas[name], value, logged, its_limits)
 
@@ -116,10 +117,14 @@ class Estimator:
             yield f"The past helps it, so it is also given {abbreviated(list(used))}."
 
 
-def _as_share(interval: Interval) -> Interval:
-    """Cut to between 0 and 1."""
-    value, low, high = (end if end is None else min(max(end, 0.0), 1.0) for end in vars(interval).values())
-    return Interval(value or 0.0, low, high)
+def _as_share(interval: Interval, logged: Tensor) -> Interval:
+    """What never happened in n steps may still happen in 3 of n. And it may be an amount, which can pass 1."""
+    unseen = 3 / len(logged)
+    most = 1.0 if (logged == 1).any() else math.inf
+    value = min(max(interval.value, 0.0), most)
+    low = None if interval.low is None else max(min(interval.low, value - unseen), 0.0)
+    high = None if interval.high is None else min(max(interval.high, value + unseen), most)
+    return Interval(value, low, high)
 
 
 def _sum(first: Interval, second: Interval) -> Interval:

@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -21,10 +21,10 @@ MOST_ROWS = 20
 POINTS = 240
 CLOSE_UP_STEPS = 120
 BINS = 12
-_LOG = {"color": GREY, "linewidth": 1}
-_POLICY = {"color": COLOURS[0], "linewidth": 1.3}
-_ALONE = {"color": COLOURS[0], "linewidth": 1, "linestyle": "--"}
-_ALARM = {"color": COLOURS[1]}
+_LOG: dict[str, Any] = {"color": GREY, "linewidth": 1}
+_POLICY: dict[str, Any] = {"color": COLOURS[0], "linewidth": 1.3}
+_ALONE: dict[str, Any] = {"color": COLOURS[0], "linewidth": 1, "linestyle": "--"}
+_ALARM: dict[str, Any] = {"color": COLOURS[1]}
 
 
 def conclusion(comparison: Comparison) -> str:

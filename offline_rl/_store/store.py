@@ -234,7 +234,7 @@ def _safe_key(key: str | int) -> str:
 def fingerprint(description: Description, columns: Mapping[str, Column]) -> str:
     """A hash of the stored values and of their spaces. The same content has the same one, in every release."""
     fields = [*description.observations, *description.actions]
-    spaces = [[field.path, field.kind, field.shape, field.low, field.high] for field in fields]
+    spaces: list[Any] = [[field.path, field.kind, field.shape, field.low, field.high] for field in fields]
     names = [name for name in columns if not name.startswith((*INFOS, PROPENSITY, EXACT_REWARD))]
     values = {name: [columns[name].dtype, columns[name].shape, columns[name].sha256] for name in names}
     masks = [field.is_action_mask for field in description.observations]

@@ -151,7 +151,7 @@ def test_export_never_breaks_a_limit_and_agrees_with_the_loaded_policy(offset):
 def test_policy_remembers_what_training_showed_it():
     log = tank_log(2, 8)
     imported(log, ["level", "mode", "prev(order, 3)", "prev(level)", "PREV(mode,2)"])
-    run = offline_rl.train("iql", NAME, steps=2, max_action_change=9.0, validation_fraction=0, **SMALL)
+    run = offline_rl.train("iql", NAME, steps=2, n_step=1, max_action_change=9.0, validation_fraction=0, **SMALL)
     batch = learner_of(Run.open(run.path)).data.batch(torch.arange(14))
     order = (log["order"] / 5 - 1).to_numpy()
     assert batch["observation"][:7, 3].tolist() == pytest.approx([0, 0, 0, *order[:4]], abs=1e-6)
