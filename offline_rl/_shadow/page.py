@@ -122,7 +122,7 @@ def _over_time(comparison: Comparison, action: ActionColumn, width: float) -> Fi
 
 
 def _draw_both(
-    axes: Axes, x: np.ndarray, action: ActionColumn, logged: np.ndarray, own: np.ndarray, **style: str
+    axes: Axes, x: np.ndarray, action: ActionColumn, logged: np.ndarray, own: np.ndarray, **style: Any
 ) -> None:
     axes.plot(x, logged, **_LOG | style)
     axes.plot(x, own, **_POLICY | style)
