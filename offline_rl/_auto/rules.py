@@ -51,6 +51,8 @@ def choices_for(entry: RegisteredAlgorithm, survey: Survey, given: dict[str, Any
     keys = _open_keys(entry, survey.discrete)
     if use.replaced:
         keys -= {"n_step", "bounded_targets", "return_weighting"}  # All are made from the logged rewards.
+    if given.get("action_chunk", 1) > 1:
+        keys -= {"n_step"}  # A backup already spans the chunk.
     wants_own_actor = use.skips_trust_region or any(given.get(key) for key in _OF_THE_OWN_ACTOR)
     if "trust_region" in keys and given.get("trust_region", not wants_own_actor):
         keys -= _OF_THE_OWN_ACTOR
