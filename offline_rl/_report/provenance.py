@@ -9,6 +9,7 @@ from offline_rl._report.methods import Method, RunResult, differing, without
 from offline_rl._report.results import Results
 from offline_rl._runs.record import Parent
 from offline_rl._runs.run import CODE_NAME, Run
+from offline_rl._settings.resolve import DEFAULTS
 from offline_rl._settings.schema import OPERATIONAL, as_text
 
 MOST_METHODS_ACROSS = 6
@@ -148,4 +149,5 @@ def _stages(run: Run, values: dict[str, Any], parent: Parent | None, out: str | 
     algorithm = code.reference if code else run.record.algorithm
     if code and code.kind == "file":  # The run's own copy is the one that it trained with.
         algorithm = f"{run.path / CODE_NAME / next(iter(code.files))}:{code.class_name}"
-    return [["train", algorithm, f"--{source}", values[source], *words]]
+    preset = ["--preset", DEFAULTS] if source == "dataset" else []  # Or `auto` would choose what the words leave out.
+    return [["train", algorithm, f"--{source}", values[source], *preset, *words]]

@@ -16,6 +16,7 @@ from offline_rl._settings.schema import Settings
 COMMAND_LINE = "on the command line"
 AUTO = "auto"
 PUBLISHED = "published"
+DEFAULTS = "defaults"
 BY_AUTO = "chosen by the preset auto"
 _read_bundled = functools.cache(read_yaml)
 
@@ -62,8 +63,8 @@ def preset_layers(
     """`automatic` is what the preset `auto` chose for the dataset."""
     layers = []
     for name in names:
-        if name.lower() == PUBLISHED:
-            continue  # The defaults are a published recipe. Another family's takes this name's place beforehand.
+        if name.lower() in (DEFAULTS, PUBLISHED):
+            continue  # The defaults are a published recipe. Another family's takes the place of `published` beforehand.
         if name.lower() != AUTO:
             layers.append(Layer(f"in {_preset_path(name)}", preset_values(entry, name)))
             if not layers[-1].values:
@@ -121,9 +122,10 @@ def preset_values(entry: RegisteredAlgorithm, name: str) -> dict[str, Any]:
 def _preset_path(name: str) -> Path:
     presets = {path.stem: path for path in sorted((bundled("configs") / "presets").glob("*.yaml"))}
     if name.lower() not in presets:
+        names = [AUTO, PUBLISHED, DEFAULTS, *presets]
         raise OfflineRLError(
-            f"There is no preset {name!r}.{did_you_mean(name, [AUTO, PUBLISHED, *presets])} Choose from "
-            f"{', '.join([AUTO, PUBLISHED, *presets])}, or pass a file with --config."
+            f"There is no preset {name!r}.{did_you_mean(name, names)} Choose from {', '.join(names)}, or pass a file "
+            "with --config."
         )
     return presets[name.lower()]
 

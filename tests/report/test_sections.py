@@ -7,10 +7,16 @@ from pathlib import Path
 import pytest
 
 import offline_rl
+from offline_rl._auto.preset import resolve_on_data
 from offline_rl._report import figures, sections
+from offline_rl._report.methods import without
 from offline_rl._report.provenance import reproducing_command
 from offline_rl._runs.run import Run
+from offline_rl._settings.resolve import parse_overrides
+from offline_rl._settings.schema import OPERATIONAL
+from offline_rl._train.lifecycle import create_run
 from tests.support.commands import TINY
+from tests.support.datasets import write_minari
 from tests.support.results import dataset, make_run, opened, pdf_text
 from tests.support.runs import outcome
 
@@ -29,6 +35,18 @@ def test_real_run_gives_a_page_whose_command_reproduces_it(cli, browser):
     assert browser.locator("img").count() == 3
     cli(*shlex.split(browser.inner_text("td.code >> nth=-1"))[1:], "--out", "again").ok()
     assert outcome(Path("again")) == outcome(Path("run"))
+
+
+@pytest.mark.parametrize("presets", [["defaults"], ["published"], ["auto"]])
+@pytest.mark.parametrize("name", ["test/plain-v0", "D4RL/antmaze/umaze-v1"])
+def test_command_gives_the_runs_settings_whatever_its_preset(name, presets):
+    write_minari(dataset_id=name)
+    settings, _ = resolve_on_data("iql", {"dataset": name, "discount": 0.99}, presets)
+    _, _, algorithm, _, dataset_id, _, preset, _, seed, *words = shlex.split(
+        reproducing_command(create_run(settings, Path("run")))
+    )
+    again, _ = resolve_on_data(algorithm, parse_overrides(words, dataset=dataset_id, seed=seed), [preset])
+    assert without(OPERATIONAL, again.model_dump()) == without(OPERATIONAL, settings.model_dump())
 
 
 def test_page_compares_methods_across_datasets(browser):
