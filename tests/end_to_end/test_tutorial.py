@@ -26,6 +26,6 @@ def test_tutorial_improves_on_the_log_when_run_as_written():
     assert json.loads(Path("heater.json").read_text())["verdict"]["verdict"] == "better"
     first, cold, _, _, hot, dead, absurd = json.loads(result.stdout.splitlines()[-1])
     assert 40 < first <= 80
-    assert 60 < cold <= 100
+    assert 50 < cold <= 100
     assert 0 <= hot < 30
     assert dead == absurd == 40

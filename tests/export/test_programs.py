@@ -63,8 +63,9 @@ def test_export_follows_the_policy_through_an_episode(cli, name, discrete, optio
         if "goal" in given and step == 0:
             state = policy.with_goal(state, [given["goal"]])
             carried["goal"] = given["goal"].numpy()
-        exported_action, *next_state = session.run(None, {key: value.numpy() for key, value in given.items()} | carried)
-        for port, value in zip(export.details["outputs"][1:], next_state, strict=True):
+        feed = {key: value.numpy() for key, value in given.items()} | carried
+        exported_action, *next_state, _ = session.run(None, feed)
+        for port, value in zip(export.details["outputs"][1:-1], next_state, strict=True):
             carried[port["name"].removeprefix("next_")] = value
         noise = GivenRandom([value for key, value in given.items() if key.startswith("noise/")])
         (action,), state = policy.step([given["observation"]], given["reward"], state, noise)

@@ -123,7 +123,7 @@ def test_examples_sweep_on_slurm_resume_bit_for_bit_and_outlive_their_files(cli,
         assert "Resuming at" in cli("resume", f"killed{number}").ok().err
         assert outcome(Path(f"killed{number}")) == outcome(swept)
         session = onnxruntime.InferenceSession(cli("export-policy", swept, "--json").json()["onnx"])
-        (actions,) = session.run(None, {"observation": observations})
+        (actions,) = session.run(["action"], {"observation": observations})
         np.testing.assert_allclose(actions, offline_rl.load_policy(swept)(observations), atol=1e-5)
 
 
@@ -322,7 +322,7 @@ def test_policy_with_memory_evaluates_exports_and_explores(cli, short_fits):
         policy.reset()
         for _ in range(200):
             given = observation[None], np.float32(rewards[-1:]), hidden, np.zeros((1, 1), "f")
-            action, hidden = session.run(
+            action, hidden, _ = session.run(
                 None, {port["name"]: one for port, one in zip(card["inputs"], given, strict=True)}
             )
             np.testing.assert_allclose(policy(observation, rewards[-1]), action[0], atol=1e-4)

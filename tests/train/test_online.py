@@ -125,7 +125,7 @@ def test_fine_tuned_run_stands_alone_and_its_report_says_how_to_repeat_it(cli, n
 
     scores = cli("report", "runs", "--out", "scores.csv", "--json").json()["scores"]
 
-    assert {row["method"] for row in scores} == {name, f"{name}+finetune"}
+    assert {row["method"].removesuffix(" (auto)") for row in scores} == {name, f"{name}+finetune"}
     shutil.rmtree("runs/start")
     tuned = Run.open(Path("runs/tuned"))
     first, second = (shlex.split(part)[1:] for part in reproducing_command(tuned).split(" && "))

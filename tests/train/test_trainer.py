@@ -116,7 +116,7 @@ def test_evaluation_equals_a_plain_gymnasium_loop(cli):
     assert result["returns"] == pytest.approx(rewards.sum(1), rel=1e-3)
     assert result["normalized_score"] == pytest.approx((result["mean_return"] + 2000) / 20)
     assert "0 is -2,000.0 and 100 is 0.0, from the dataset's Minari metadata" in cli("eval", RUN).out
-    (row,) = Run.open(RUN).metrics.read()
+    row = Run.open(RUN).metrics.read()[-1]
     assert row["eval/discounted_return"] == pytest.approx((rewards[:2] @ 0.99 ** np.arange(200)).mean(), rel=1e-3)
 
 
@@ -148,7 +148,7 @@ def test_divergence_ends_the_run_and_keeps_the_last_good_checkpoint(cli):
     rewards[7] = 1e30  # Its square overflows, once a batch draws it.
     write_minari([episode(2000, rewards=rewards)])
 
-    result = cli("train", "cql", "--dataset", ID, *SMALL, "checkpoint_every=5", "--out", RUN)
+    result = cli("train", "cql", "--dataset", ID, *SMALL, "--preset", "published", "checkpoint_every=5", "--out", RUN)
 
     run = Run.open(RUN)
     result.refused("td_loss is not finite", str(run.checkpoints()[-1]))
@@ -191,6 +191,7 @@ def test_discrete_policy_learns_the_rewarded_choice_in_the_spaces_own_numbers(cl
         "cql.conservative_weight=0.1",
     ]
     options += ["cql.critic_learning_rate=1e-2", "iql.critic_learning_rate=1e-2", "iql.target_update_rate=0.1"]
+    options += ["--preset", "published"]
 
     cli("train", name, "--dataset", ID, "steps=200", "iql.reward_scale=1", *options, "--out", RUN).ok()
 

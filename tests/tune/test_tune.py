@@ -47,9 +47,9 @@ def test_search_goes_from_auto_through_short_trials_to_fresh_seeds(cli, cartpole
     full = runs_of("finalists")
     assert [run.settings.steps for run in short + full] == [1] * 9 + [3] * (9 - result["stopped_early"])
     assert len(full) <= 4
-    assert max(run.attempts.read()[0]["population"] for run in short) >= 3
 
     confirming = runs_of("confirmation")
+    assert max(run.attempts.read()[0]["population"] for run in confirming) == 3
     names = [row["name"] for row in result["confirmation"]]
     assert names[-3] in ("trial 1", "trial 2")
     assert names[-2:] == ["BC", "BC on the best episodes"]
