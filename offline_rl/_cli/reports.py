@@ -45,6 +45,13 @@ def report(
         bool, typer.Option("--long", help="One row for each dataset and method, here and in .md and .tex.")
     ] = False,
     title: Annotated[str | None, typer.Option(help="[default: the folder's name]")] = None,
+    method: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LABEL", help="Show only these, in this order. 'LABEL as NAME' renames one. Repeatable."),
+    ] = None,
+    last: Annotated[int, typer.Option(metavar="K", help="Score each run by the mean of its last K evaluations.")] = 1,
+    label: Annotated[str | None, typer.Option(help="The LaTeX table's label, such as tab:main.")] = None,
+    against: Annotated[str | None, typer.Option(metavar="KEY", help="Plot the scores against this setting.")] = None,
     as_json: Json = False,
 ) -> None:
     """Write a paper's table and figures, and one self-contained page with their provenance."""
@@ -65,6 +72,10 @@ def report(
         published=published or (),
         long=long or only_long,
         title=title,
+        methods=method or (),
+        last=last,
+        label=label,
+        against=against,
     )
     files = list(map(str, written.files))
     facts = {

@@ -95,11 +95,13 @@ def expand(study: Study, overrides: Mapping[str, Any], presets: Sequence[str]) -
         )
 
     specs: dict[tuple[str, str], grid.RunSpec] = {}
-    for method in study.methods:
+    dataset_positions = {dataset: position for position, dataset in enumerate(study.datasets)}
+    for position, method in enumerate(study.methods):
         for dataset in datasets:
             resolved, named = _resolve_method(
                 method, dataset, shared[method.entry], given[method.entry], auto_by_default
             )
+            named = named.model_copy(update={"position": position, "dataset_position": dataset_positions.get(dataset)})
             for seed in seeds:
                 settings = resolve(method.entry, resolved.settings.model_dump() | {"seed": seed}, given="in the seeds")
                 name = grid.run_name(_folder_name(method.name) or method.entry.name, settings)

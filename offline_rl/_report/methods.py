@@ -10,7 +10,7 @@ import json
 import math
 import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.lists import grouped
@@ -21,6 +21,28 @@ from offline_rl._settings.schema import as_text
 RETURN = "eval/return"
 SUCCESS_RATE = "eval/success_rate"
 MOST_LABEL_KEYS = 3
+
+
+class Scoring(NamedTuple):
+    """Which evaluations make a run's score: the one with the best return, or else the mean of the `last` ones."""
+
+    best: bool = False
+    last: int = 1
+
+    @property
+    def kind(self) -> str:
+        if self.best:
+            return "best-checkpoint"
+        return "final" if self.last == 1 else f"last-{self.last}"
+
+    @property
+    def policy(self) -> str:
+        if self.best:
+            return "best checkpoint, picked on the episodes that score it"
+        return "last policy" if self.last == 1 else f"last {self.last} evaluations, averaged"
+
+
+FINAL = Scoring()
 
 
 class RunResult:
@@ -43,6 +65,8 @@ class RunResult:
         chosen = self.settings.model_dump(include=set(run.record.automatic) & set(self.recipe))
         self.values = self.recipe | chosen
         self.method_name = named.name if named else None
+        self.method_position = named.position if named and named.position is not None else math.inf
+        self.dataset_position = named.dataset_position if named and named.dataset_position is not None else math.inf
         self.tuned = [key for key in named.tuned if key in self.recipe and key != "algorithm"] if named else []
 
         rows = run.metrics.read()
@@ -59,13 +83,18 @@ class RunResult:
         if self.state == "running" and not run.is_training():
             self.state = "killed"
 
-    def score(self, best: bool, metric: str = RETURN) -> float | None:
-        """The metric at the last evaluation, or at the one with the best return. None unless the run finished."""
+    def score(self, scoring: Scoring = FINAL, metric: str = RETURN) -> float | None:
+        """None unless the run finished."""
         returns = self.curves.get(RETURN, {})
         if not self.finished or self.settings.steps not in returns:
             return None
-        step = max(returns, key=returns.__getitem__) if best else self.settings.steps
-        return self.curves.get(metric, {}).get(step)
+        if len(returns) < scoring.last:
+            raise OfflineRLError(
+                f"--last {scoring.last} needs as many evaluations, and {self.run.path} has {len(returns)}. Lower it."
+            )
+        steps = [max(returns, key=returns.__getitem__)] if scoring.best else sorted(returns)[-scoring.last :]
+        values = self.curves.get(metric, {})
+        return statistics.mean(values[step] for step in steps) if values.keys() >= set(steps) else None
 
     def why_no_score(self) -> str:
         if not self.finished:
@@ -108,7 +137,7 @@ def methods_of(runs: Sequence[RunResult]) -> list[Method]:
         families = grouped(namesakes, lambda method: method.algorithm)
         for family in families:
             suffix = f" algorithm={family[0].algorithm}" if len(families) > 1 else ""
-            _label(family, family[0].title + suffix)
+            label_family(family, family[0].title + suffix)
     uses: collections.Counter[str] = collections.Counter()
     for method in sorted(methods, key=lambda method: not method.name):
         uses[method.label] += 1
@@ -165,12 +194,12 @@ def _differ_only_as_tuned(runs: Sequence[RunResult]) -> bool:
 
 
 def _order(method: Method) -> list[tuple[float, str]]:
-    """By title and then by settings, with numbers in numerical order."""
-    values = [method.title.casefold(), *method.recipe.values()]
+    """As in the study, and else by title and then by settings, with numbers in numerical order."""
+    values = [min(run.method_position for run in method.runs), method.title.casefold(), *method.recipe.values()]
     return [(value, "") if isinstance(value, int | float) else (math.inf, str(value)) for value in values]
 
 
-def _label(family: Sequence[Method], title: str) -> None:
+def label_family(family: Sequence[Method], title: str) -> None:
     """Name the settings that differ among methods of one title and algorithm."""
     recipes = [{key: as_text(value) for key, value in method.recipe.items()} for method in family]
     all_keys = dict.fromkeys(key for recipe in recipes for key in recipe)

@@ -85,7 +85,7 @@ def datasets(results: Results) -> Iterator[Block]:
 def runs(results: Results) -> Iterator[Block]:
     rows = []
     for run in results.runs:
-        score = number(run.score(results.best))
+        score = number(run.score(results.scoring))
         rows.append([results.name_of(run.run.path), _state(run, results), score, reproducing_command(run.run)])
     rows += [[results.name_of(folder), "cannot be read; left out", NOTHING, ""] for folder in results.damaged]
     yield Heading("Runs")

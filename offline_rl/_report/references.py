@@ -116,7 +116,7 @@ def _related_scores(source: str, results: Results) -> list[tuple[PublishedScore,
     """The scores that are on a task's data, or on data that one might take for it."""
     bundled_files = {path.stem: path for path in (bundled("configs") / "published").glob("*.csv")}
     bundled_file = bundled_files.get(source.lower())
-    if bundled_file and results.best:
+    if bundled_file and results.scoring.best:
         raise OfflineRLError(f"{source}'s scores are those of last policies, so --best would flatter ours. Drop one.")
     scores = _read_scores(bundled_file or Path(source))
     related = [(score, task) for score in scores for task in results.tasks if _is_about(score, task)]

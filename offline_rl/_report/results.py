@@ -5,7 +5,7 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ import numpy as np
 
 from offline_rl._core.errors import OfflineRLError, explained
 from offline_rl._core.lists import Item, abbreviated, grouped
-from offline_rl._report.methods import RETURN, Method, RunResult, differing, methods_of
+from offline_rl._report.methods import FINAL, RETURN, Method, RunResult, Scoring, differing, methods_of
+from offline_rl._report.names import chosen_methods
 from offline_rl._runs.collapse import collapse_of
 from offline_rl._runs.discovery import find_run_folders
 from offline_rl._runs.migrations import was_scored_in_wrong_maze
@@ -64,10 +65,10 @@ class Cell:
     """One for each seed."""
     repeats: list[RunResult]
     """Runs of a seed that is already counted. Counting it twice would narrow the intervals."""
-    best: bool
+    scoring: Scoring
 
     def scores(self, metric: str = RETURN) -> np.ndarray:
-        scores = (run.score(self.best, metric) for run in self.runs)
+        scores = (run.score(self.scoring, metric) for run in self.runs)
         return np.array([score for score in scores if score is not None])
 
     def has(self, metric: str) -> bool:
@@ -75,10 +76,12 @@ class Cell:
 
 
 class Results:
-    """Every run at or below some paths. With `best`, a run's score is its best evaluation instead of its last."""
+    """Every run at or below some paths. With `methods`, only theirs count."""
 
-    def __init__(self, paths: Sequence[Path], best: bool = False) -> None:
-        self.best = best
+    def __init__(
+        self, paths: Sequence[Path], scoring: Scoring = FINAL, methods: Sequence[str] | Mapping[str, str] = ()
+    ) -> None:
+        self.scoring = scoring
         self.runs: list[RunResult] = []
         self.damaged: dict[Path, str] = {}
         self._damaged_extras: list[str] = []
@@ -95,9 +98,13 @@ class Results:
             raise OfflineRLError(self.damaged[folders[0]])
 
         self.methods = methods_of(self.runs)
+        if methods:
+            self.methods = chosen_methods(self.methods, methods)
+            self.runs = [run for run in self.runs if any(run in method.runs for method in self.methods)]
         self.tasks: list[Task] = []
         self.cells: list[Cell] = []
-        for task_runs in grouped(sorted(self.runs, key=_task_key), _task_key):
+        by_task = grouped(sorted(self.runs, key=_task_key), _task_key)
+        for task_runs in sorted(by_task, key=lambda runs: min(run.dataset_position for run in runs)):
             self._add_task(task_runs)
         for namesakes in grouped(self.tasks, lambda task: task.dataset.dataset_id):
             _label(namesakes)
@@ -125,7 +132,7 @@ class Results:
             counted = [same_seed[0] for same_seed in by_seed]
             repeats = [run for same_seed in by_seed for run in same_seed[1:]]
             if counted:
-                self.cells.append(Cell(task, method, counted, repeats, self.best))
+                self.cells.append(Cell(task, method, counted, repeats, self.scoring))
 
     def name_of(self, folder: Path) -> str:
         """A run's shortest path that tells it from the others."""
@@ -157,7 +164,7 @@ class Results:
             run = runs.get(seed)
             if not run:
                 missing.append(f"{seed} (absent)")
-            elif not run.finished or (cell.task.dataset.names_environment and run.score(self.best) is None):
+            elif not run.finished or (cell.task.dataset.names_environment and run.score(self.scoring) is None):
                 missing.append(f"{seed} ({run.why_no_score()})")
         return missing
 

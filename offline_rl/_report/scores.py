@@ -63,10 +63,6 @@ class AggregateScore:
     optimality_gap_high: float | None
 
 
-def score_kind(results: Results) -> str:
-    return "best-checkpoint" if results.best else "final"
-
-
 def method_score(results: Results, cell: Cell) -> MethodScore:
     returns = cell.scores()
     reference = cell.task.reference
@@ -78,7 +74,7 @@ def method_score(results: Results, cell: Cell) -> MethodScore:
     return MethodScore(
         dataset=cell.task.label,
         method=cell.method.label,
-        score=score_kind(results),
+        score=results.scoring.kind,
         seeds=len(returns),
         **_with_bounds("mean", mean),
         **_with_bounds("iqm", iqm),

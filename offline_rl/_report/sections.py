@@ -8,13 +8,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from offline_rl._core.lists import grouped
-from offline_rl._report import estimates, figures, provenance
+from offline_rl._report import ablation, estimates, figures, provenance
 from offline_rl._report.blocks import Block, Chart, Heading, SideBySide, Table, Text, number
 from offline_rl._report.figures import COLOURS, GREY, MOST_LINES, MOST_PANELS, PAGE_INCHES, Curve, Legend, Panel
 from offline_rl._report.methods import RETURN, SUCCESS_RATE, Method
 from offline_rl._report.references import RANGE_MEANING
 from offline_rl._report.results import Cell, Results, Task, are_separate_datasets
-from offline_rl._report.scores import score_kind
 from offline_rl._report.statistics import FEWEST_SEEDS, estimate, has_enough_seeds, probability_of_improvement
 from offline_rl._report.tables import Tables, protocol
 from offline_rl._runs.predictions import Frames, Series, read_predictions
@@ -27,13 +26,14 @@ _DASHED = {"color": GREY, "linestyle": "--"}
 _PREDICTED_AND_REAL: Legend = {"Predicted": {"color": COLOURS[0]}, "Real": _DASHED}
 
 
-def document(tables: Tables, title: str) -> list[Block]:
+def document(tables: Tables, title: str, against: str | None = None) -> list[Block]:
     results = tables.results
     body = [
         *estimates.section(results),
-        Heading(f"{score_kind(results).capitalize()} scores"),
+        Heading(f"{results.scoring.kind.capitalize()} scores"),
         tables.paper,
         *_aggregates(tables),
+        *_ablation(tables, against),
         *_learning_curves(tables),
         *_further_tables(tables),
         *provenance.tuned_settings(results),
@@ -80,6 +80,13 @@ def _aggregates(tables: Tables) -> Iterator[Block]:
     if not aggregates.all_have_references and not aggregates.spans_datasets:
         text += f" With no reference returns, {RANGE_MEANING}."
     yield Text(text)
+
+
+def _ablation(tables: Tables, key: str | None) -> Iterator[Block]:
+    if key:
+        yield Heading(f"Scores against {key}")
+        yield from ablation.ablation_charts(tables.results, key, tables.normalised).values()
+        yield Text("A point is the mean over finished seeds, and its bar one standard deviation.")
 
 
 def _learning_curves(tables: Tables) -> Iterator[Block]:
@@ -187,7 +194,9 @@ def _values(results: Results) -> Iterator[Block]:
         yield Chart(figures.curves_figure(panels, legend | styles, "Value"), "Predicted Q and real discounted return")
     rows = []
     for cell in results.cells:
-        pairs = [[run.score(results.best, metric) for metric in (PREDICTED_Q, DISCOUNTED_RETURN)] for run in cell.runs]
+        pairs = [
+            [run.score(results.scoring, metric) for metric in (PREDICTED_Q, DISCOUNTED_RETURN)] for run in cell.runs
+        ]
         complete = [pair for pair in pairs if None not in pair]
         if complete:
             predicted, real = np.array(complete).mean(axis=0)

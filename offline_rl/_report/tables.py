@@ -11,7 +11,7 @@ from offline_rl._report.blocks import NOTHING, Table, Value, as_precise_as, inte
 from offline_rl._report.methods import SUCCESS_RATE, Method
 from offline_rl._report.references import RANGE_MEANING, Published, PublishedScore
 from offline_rl._report.results import Results, Task
-from offline_rl._report.scores import STATISTICS, Aggregates, method_score, score_kind
+from offline_rl._report.scores import STATISTICS, Aggregates, method_score
 from offline_rl._report.statistics import (
     FEWEST_SEEDS,
     RESAMPLES,
@@ -86,7 +86,7 @@ class Tables:
             "Dataset": [score.dataset for score in scores],
             "Method": [score.method for score in scores],
             "Seeds": [str(score.seeds) for score in scores],
-            f"Mean {score_kind(self.results)} return": [
+            f"Mean {self.results.scoring.kind} return": [
                 interval(score.mean, score.mean_low, score.mean_high) for score in scores
             ],
             "IQM": [interval(score.iqm, score.iqm_low, score.iqm_high) for score in scores],
@@ -101,8 +101,8 @@ class Tables:
         number_columns = range(2, len(columns))
         if any(score.missing_seeds for score in scores):
             columns["Missing seeds"] = [abbreviated(score.missing_seeds.split(", ")) for score in scores]
-        policy = "its last policy"
-        if self.results.best:
+        policy = f"its {self.results.scoring.policy}"
+        if self.results.scoring.best:
             policy = "its best checkpoint, picked on the same episodes that score it, which flatters it"
         caption = (
             f"A run's score is the mean undiscounted return of {policy}. Only finished runs count. IQM is the "
@@ -180,7 +180,7 @@ class Tables:
             )
 
     def _opening(self, quantity: str, grid: Grid) -> str:
-        policy = "best checkpoint, picked on the episodes that score it" if self.results.best else "last policy"
+        policy = self.results.scoring.policy
         counts = set(_seed_counts(grid))
         if counts <= {1}:
             return f"{quantity} of the {policy}, from one seed."

@@ -1,13 +1,14 @@
 """From results to files. Each file's suffix chooses its format, and all of them are written or none."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.files import write_all
-from offline_rl._report import figures, sections
+from offline_rl._report import ablation, figures, sections
 from offline_rl._report.render import data, html, latex, markdown, pdf
 from offline_rl._report.tables import Tables, protocol
 
@@ -21,6 +22,8 @@ class Outputs:
     data: Path | None
     long: bool
     title: str | None
+    label: str | None
+    against: str | None
 
     def __post_init__(self) -> None:
         for path in self.reports:
@@ -31,6 +34,12 @@ class Outputs:
             raise OfflineRLError(f"--figures takes a folder, and {self.figures} is a file. Name another.")
         if self.title and self.suffixes <= {".csv"}:
             warn("--title has no effect, since only a page, a PDF, Markdown and LaTeX have a title.")
+        if self.label is not None and not re.fullmatch(r"[A-Za-z0-9:._/-]+", self.label):
+            raise OfflineRLError(f"{self.label!r} is no LaTeX label. Use letters, digits and :._/-, as in tab:main.")
+        if self.label and not self.suffixes & {".tex", ".html"}:
+            warn("--label has no effect, since only LaTeX has labels.")
+        if self.against and not (self.has_document or self.figures):
+            raise OfflineRLError("--against draws a figure. Add --figures DIR, or write a page or a PDF.")
 
     @property
     def suffixes(self) -> set[str]:
@@ -52,7 +61,7 @@ def write_report(tables: Tables, outputs: Outputs, default_title: str, inputs: S
         contents = _contents(tables, outputs, outputs.title or default_title)
         files: Files = [(path, contents[path.suffix.lower()]) for path in outputs.reports]
         if outputs.figures:
-            files += _figure_files(tables, outputs.figures)
+            files += _figure_files(tables, outputs.figures, outputs.against)
     if outputs.data:
         files.append((outputs.data, data.tidy_file(tables.results, outputs.data.suffix.lower())))
     taken = {path.resolve() for path in inputs}
@@ -66,15 +75,16 @@ def write_report(tables: Tables, outputs: Outputs, default_title: str, inputs: S
 
 def _contents(tables: Tables, outputs: Outputs, title: str) -> dict[str, str | bytes]:
     """By suffix. The page offers the three formats of tables as downloads, so those are always made."""
-    blocks = sections.document(tables, title) if outputs.has_document else []
+    blocks = sections.document(tables, title, outputs.against) if outputs.has_document else []
     warnings = list(tables.results.warnings())
     protocols = list(map(protocol, tables.results.tasks))
     shown = tables.alone(outputs.long)
     with_long = shown if outputs.long else [*shown, tables.long]
+    comments = [*(f"Warning: {text}" for text in warnings), *protocols]
     texts = {
         ".csv": data.scores_csv(tables),
         ".md": markdown.as_markdown(with_long, outputs.title, warnings, protocols),
-        ".tex": latex.as_latex(shown, outputs.title, [*(f"Warning: {text}" for text in warnings), *protocols]),
+        ".tex": latex.as_latex(shown, outputs.title, comments, outputs.label),
     }
     code_point = latex.CODE_POINT.search(texts[".tex"])
     if code_point and ".tex" in outputs.suffixes:
@@ -88,12 +98,14 @@ def _contents(tables: Tables, outputs: Outputs, title: str) -> dict[str, str | b
     return contents
 
 
-def _figure_files(tables: Tables, folder: Path) -> Files:
+def _figure_files(tables: Tables, folder: Path, against: str | None) -> Files:
     charts = figures.aggregate_charts(tables.results, tables.aggregates)
     charts |= figures.learning_curves(tables.results, tables.normalised)
     if not charts:
         raise OfflineRLError("There are no figures to draw, since no run has been evaluated. Leave out --figures.")
-    for pattern in ("aggregates.pdf", "profiles.pdf", "curves*.pdf"):
+    if against:
+        charts |= ablation.ablation_charts(tables.results, against, tables.normalised)
+    for pattern in ("against*.pdf", "aggregates.pdf", "profiles.pdf", "curves*.pdf"):
         for path in folder.glob(pattern):
             if path.stem not in charts:
                 warn(f"These runs give no such figure as {path}, so it is from something else.")

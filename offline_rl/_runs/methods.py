@@ -18,6 +18,9 @@ class NamedMethod(Record):
     name: Annotated[str, Field(min_length=1)]
     tuned: dict[str, Any] = Field(default_factory=dict)
     """The settings that the study set for this run's dataset alone, with their values."""
+    position: int | None = None
+    """The method's place in the study's file, which reports keep."""
+    dataset_position: int | None = None
 
 
 def read_method(run: Run) -> NamedMethod | None:

@@ -1,7 +1,7 @@
 """Reports and tidy tables of results."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -9,8 +9,10 @@ import pyarrow
 
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.yaml_files import normal_key
 from offline_rl._ope.results import conclusion
 from offline_rl._report import estimates
+from offline_rl._report.methods import Scoring
 from offline_rl._report.references import read_published, set_scales
 from offline_rl._report.render.data import tidy_table
 from offline_rl._report.render.text import as_plain_text
@@ -52,29 +54,43 @@ def report(
     published: PathLike | Iterable[PathLike] = (),
     long: bool = False,
     title: str | None = None,
+    methods: str | Iterable[str] | Mapping[str, str] = (),
+    last: int = 1,
+    label: str | None = None,
+    against: str | None = None,
 ) -> Report:
     """Report on the runs at or below `paths`, which may be folders, runs, sweeps or lists of them.
 
     `out` names files that end in .html, .pdf, .csv, .md or .tex; `out=()` writes none. `pdf` adds a PDF beside the
     first. `figures` is a folder for the figures, and `data` a .csv or .parquet file for the table of `results`.
     `best` scores each run's best checkpoint instead of its last. `references` is a CSV file of the returns that score
-    0 and 100, and `published` is "corl" or CSV files of others' scores. All files are written, or none.
+    0 and 100, and `published` is "corl" or CSV files of others' scores.
+    `methods` are the labels of those to show, in order, or a mapping from them to display names with `$maths$`.
+    `last` averages each run's last evaluations, `label` is the LaTeX table's, and `against` is a setting to plot the
+    scores against. All files are written, or none.
     """
     if scale not in ("auto", "return", "normalized") or spread not in ("std", "interval"):
         raise OfflineRLError("scale must be 'auto', 'return' or 'normalized', and spread 'std' or 'interval'.")
+    if not isinstance(last, int) or last < 1:
+        raise OfflineRLError(f"--last counts evaluations, and cannot be {last!r}. Give a whole number from 1.")
+    if best and last > 1:
+        raise OfflineRLError("--best and --last are two ways to score a run. Drop one.")
     reports = as_paths(out)
     if pdf and not reports:
         raise OfflineRLError("pdf=True writes beside the first file of `out`, which is empty. Name a file there.")
     if pdf and reports[0].suffix:
         reports.append(reports[0].with_suffix(".pdf"))
-    outputs = Outputs(list(dict.fromkeys(reports)), optional_path(figures), optional_path(data), long, title)
+    key = normal_key(against) if against else None
+    reports = list(dict.fromkeys(reports))
+    outputs = Outputs(reports, optional_path(figures), optional_path(data), long, title, label, key)
     shaping = {"--scale": scale != "auto" and not figures, "--spread": spread != "std", "--published": published}
     for flag, is_given in shaping.items():
         if is_given and long and not outputs.has_document:
             warn(f"{flag} shapes the table with methods across, and these outputs have only the long one.")
 
     folders = as_paths(*paths)
-    runs = Results(folders, best)
+    wanted = [methods] if isinstance(methods, str) else methods
+    runs = Results(folders, Scoring(best, last), wanted if isinstance(wanted, Mapping) else list(wanted))
     set_scales(runs, optional_path(references))
     sources = as_paths(published)
     tables = Tables(runs, read_published(list(map(str, sources)), runs), scale, spread)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from offline_rl._report.methods import SUCCESS_RATE, RunResult
+from offline_rl._report.methods import SUCCESS_RATE, RunResult, Scoring
 from offline_rl._report.results import Cell, Results
 from offline_rl._report.tables import Tables
 from offline_rl._settings.schema import as_text
@@ -74,7 +74,7 @@ def tidy_table(results: Results, curves: bool, escape: Callable[[str], str] = st
 
 
 def _record(run: RunResult, cell: Cell) -> dict[str, Any]:
-    final_return = run.score(best=False)
+    final_return = run.score()
     reference = cell.task.reference
     record = {
         "run": str(run.run.path),
@@ -85,9 +85,9 @@ def _record(run: RunResult, cell: Cell) -> dict[str, Any]:
         "state": run.state,
         "repeat": run in cell.repeats,
         "final_return": final_return,
-        "best_return": run.score(best=True),
+        "best_return": run.score(Scoring(best=True)),
         "normalized_score": reference.score(final_return) if reference and final_return is not None else None,
-        "success_rate": run.score(best=False, metric=SUCCESS_RATE),
+        "success_rate": run.score(metric=SUCCESS_RATE),
         "dataset_mean_return": cell.task.data_return,
     }
     # The method's values add what the settings lack, such as where a fine-tuned run began.

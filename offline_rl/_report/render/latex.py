@@ -8,6 +8,7 @@ from pylatexenc import latexencode
 
 from offline_rl._core.console import printable
 from offline_rl._report.blocks import Table, Value
+from offline_rl._report.names import DisplayName
 
 HEADER_WIDTH = 12
 MOST_ROWS = 40
@@ -35,8 +36,8 @@ _ENCODER = latexencode.UnicodeToLatexEncoder(
 )
 
 
-def as_latex(tables: Sequence[Table], title: str | None, comments: Sequence[str]) -> str:
-    """A `table` environment for each. The title opens the first caption."""
+def as_latex(tables: Sequence[Table], title: str | None, comments: Sequence[str], label: str | None = None) -> str:
+    """A `table` environment for each. The title opens the first caption, and the label is the first table's."""
     lines = [r"% Needs \usepackage{booktabs}. With \usepackage{graphicx} too, a wide table shrinks to the line."]
     lines += [f"% {_one_line(comment).encode('ascii', 'backslashreplace').decode()}" for comment in comments]
     for table in tables:
@@ -45,7 +46,8 @@ def as_latex(tables: Sequence[Table], title: str | None, comments: Sequence[str]
         starts = range(0, len(table.rows) - table.summary_rows, MOST_ROWS)
         for start in starts:
             stop = len(table.rows) if start == starts[-1] else start + MOST_ROWS
-            lines += _environment(table, range(start, stop), caption if start == 0 else "Continued.")
+            lines += _environment(table, range(start, stop), caption if start == 0 else "Continued.", label)
+            label = None
     return "\n".join(lines) + "\n"
 
 
@@ -54,11 +56,18 @@ def _one_line(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
+    if isinstance(text, DisplayName):
+        parts = enumerate(map(printable, text.parts))
+        return "".join(part if index % 2 else _with_its_spaces(part) for index, part in parts)
     # Braces keep `--` from becoming a dash, and `[` or `*` from being read as an argument of the `\\` before it.
     return re.sub(r"^(?=[\[*])|(?<=-)(?=-)", "{}", _ENCODER.unicode_to_latex(_one_line(text)))
 
 
-def _environment(table: Table, rows: range, caption: str) -> list[str]:
+def _with_its_spaces(text: str) -> str:
+    return " ".join(map(_escaped, text.split(" ")))
+
+
+def _environment(table: Table, rows: range, caption: str, label: str | None) -> list[str]:
     sides = ["r" if column in table.number_columns else "l" for column in range(len(table.header))]
     body = []
     for index in rows:
@@ -69,6 +78,7 @@ def _environment(table: Table, rows: range, caption: str) -> list[str]:
         r"\begin{table}",
         r"\centering\small",
         rf"\caption{{{_escaped(caption)}}}",
+        *([rf"\label{{{label}}}"] if label else []),
         r"\smallskip",
         r"\providecommand{\resizebox}[3]{#3}",
         r"\sbox0{%",
@@ -85,6 +95,8 @@ def _environment(table: Table, rows: range, caption: str) -> list[str]:
 
 
 def _heading(text: str, side: str) -> str:
+    if isinstance(text, DisplayName) and len(text.parts) > 1:
+        return _escaped(text)  # A line cannot break inside maths.
     lines = textwrap.wrap(text, HEADER_WIDTH, break_long_words=False, break_on_hyphens=False)
     stacked = r" \\ ".join(map(_escaped, lines))
     return stacked if len(lines) < 2 else rf"\begin{{tabular}}[b]{{@{{}}{side}@{{}}}}{stacked}\end{{tabular}}"
