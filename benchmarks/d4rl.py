@@ -11,7 +11,8 @@ from typing import NamedTuple
 from d4rl_data import prepare, task_of
 from workbench import FRESH_SEED, Workbench, kept, offline_rl, row, table
 
-METHODS = {"BC": "bc", "BC, best quarter": "bc best_fraction=0.25", "CQL": "cql", "IQL": "iql"}
+METHODS = {"BC": "bc", "BC, best quarter": "bc best_fraction=0.25", "CQL": "cql", "IQL": "iql", "IDQL": "idql"}
+USUAL_METHODS = ["BC", "BC, best quarter", "CQL", "IQL"]
 
 
 class Dataset(NamedTuple):
@@ -67,7 +68,7 @@ def described(scores: list[float]) -> str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=USUAL_METHODS)
     parser.add_argument("--no-held-out", action="store_true", help="for choosing a method, which must not see them")
     parser.add_argument("--settings", nargs="+", default=[], metavar="KEY=VALUE", help="such as steps=120000")
 

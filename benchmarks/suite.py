@@ -6,7 +6,7 @@ python benchmarks/suite.py --folder runs/suite --outside FOLDER
 import argparse
 import functools
 
-from d4rl import METHODS, described
+from d4rl import METHODS, USUAL_METHODS, described
 from suite_data import SUITE, Dataset, prepare, random_return
 from workbench import FRESH_SEED, Workbench, kept, offline_rl, row, table
 
@@ -38,7 +38,7 @@ def trained(bench: Workbench, dataset: Dataset, method: str) -> list[dict]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=USUAL_METHODS)
 
 
 def main() -> None:

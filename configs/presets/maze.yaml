@@ -1,5 +1,5 @@
 # Mazes with a reward of 0 or 1: the published AntMaze recipes.
-# Source: CORL's U-maze configs (Tarasov et al. 2023) for CQL, Cal-QL and ReBRAC; the authors' code for IQL.
+# Source: CORL's U-maze configs (Tarasov et al. 2023) for CQL, Cal-QL and ReBRAC; the authors' code for IQL and IDQL.
 cql: &conservative
   conservative_weight: 5
   target_gap: 0.8
@@ -21,6 +21,12 @@ iql:
   normalize_observations: false
   eval_every: 100000
   eval_episodes: 100
+idql:
+  expectile: 0.9
+  reward_scale: 1
+  reward_shift: -1
+  eval_every: 250000
+  eval_episodes: 50
 rebrac:
   discount: 0.999
   reward_scale: 100

@@ -97,6 +97,13 @@ fql:
   distillation_weight: 1
   flow_steps: 5
   target_update_rate: 0.05
+idql:
+  eval_every: 1000
+  hidden_width: 64
+  batch_size: 256
+  normalize_observations: true
+  candidates: 16
+  target_update_rate: 0.05
 gcbc:
   steps: 10000
   eval_every: 2500

@@ -67,7 +67,7 @@ def choices_for(entry: RegisteredAlgorithm, survey: Survey, given: dict[str, Any
         choices = [
             _size(survey, has_flow="flow_steps" in keys),
             Choice({"discount": discount}, why),
-            _backups(survey, in_sample=entry.family == "iql"),
+            _backups(survey, in_sample=entry.family in ("iql", "idql")),
             _critics(survey, given.get("discount", discount)),
             _distance_from_log(survey, "trust_region" in keys, in_sample=entry.family == "iql"),
             _light_penalty(survey),

@@ -22,6 +22,7 @@ from offline_rl.algorithms.efficientzero.algorithm import EfficientZero
 from offline_rl.algorithms.efficientzero.settings import EfficientZeroSettings
 from offline_rl.algorithms.fql import FQL, FQLSettings
 from offline_rl.algorithms.goals import GCBC, GCIQL, GCBCSettings, GCIQLSettings
+from offline_rl.algorithms.idql import IDQL, IDQLSettings
 from offline_rl.algorithms.iql import IQL, IQLSettings
 from offline_rl.algorithms.sac import EDAC, SAC, SACN, EDACSettings, SACNSettings, SACSettings
 from offline_rl.algorithms.td3bc import TD3BC, ReBRAC, ReBRACSettings, TD3BCSettings
@@ -36,6 +37,7 @@ __all__ = [
     "FQL",
     "GCBC",
     "GCIQL",
+    "IDQL",
     "IQL",
     "SAC",
     "SACN",
@@ -62,6 +64,7 @@ __all__ = [
     "GCBCSettings",
     "GCIQLSettings",
     "Goals",
+    "IDQLSettings",
     "IQLSettings",
     "OfflineSettings",
     "OnlineSettings",

@@ -5,7 +5,7 @@ Each recipe names the file that it was read from, at these commits:
     aviralkumar2907/CQL d67dbe9         corl-team/CORL eeeeef2                  danijar/dreamerv3 e3f0224
     facebookresearch/drqv2 c0c650b      google/dopamine 5873f54                 ikostrikov/implicit_q_learning 09d7002
     kzl/decision-transformer e2d82e6    opendilab/LightZero 9f717c80            rail-berkeley/softlearning 13cf187
-    seohongpark/fql 719d044             seohongpark/ogbench 1d41409
+    seohongpark/fql 719d044             seohongpark/ogbench 1d41409             philippe-eecs/IDQL 7582571
 
 The keys are ours, and a sum shows how a value was converted. `docs/settings.md` lists what no setting can match.
 """
@@ -127,6 +127,11 @@ DT = dict(
     longest_episode=1000,
 )
 
+# IDQL: launcher/examples/train_ddpm_iql_offline.py, jaxrl5/agents/ddpm_iql/ddpm_iql_learner.py
+IDQL = RATES | dict(steps=3_000_000, batch_size=512, hidden_width=256, actor_layers=3, critic_layers=2, expectile=0.7)
+IDQL |= dict(discount=0.99, target_update_rate=0.005, actor_layer_norm=True, cosine_schedule=True, reward_scale="auto")
+IDQL |= dict(candidates=64, flow_steps=5)
+
 # fql: agents/fql.py, main.py
 FQL = RATES | dict(steps=1_000_000, batch_size=256, hidden_width=512, actor_layers=4, critic_layers=4)
 FQL |= dict(discount=0.99, target_update_rate=0.005, actor_layer_norm=False, critic_layer_norm=True)
@@ -237,6 +242,7 @@ RECIPES = {
         "edac": EDAC,
         "dt": DT,
         "fql": FQL,
+        "idql": IDQL,
         "gcbc": GCBC,
         "gciql": GCIQL,
         "dreamer": DREAMER | DREAMER_SIZES["size12m"],
@@ -253,7 +259,8 @@ RECIPES = {
         "edac": EDAC,
         "dt": DT | dict(eval_every=10_000, eval_episodes=100),
     },
-    "maze": {"cql": CQL_MAZE, "calql": CQL_MAZE, "iql": IQL_MAZE, "rebrac": REBRAC_MAZE},
+    "maze": {"cql": CQL_MAZE, "calql": CQL_MAZE, "iql": IQL_MAZE, "rebrac": REBRAC_MAZE}
+    | {"idql": IDQL | dict(expectile=0.9, reward_scale=1, reward_shift=-1)},
     "adroit": {"cql": CQL_ADROIT, "calql": CALQL_ADROIT, "iql": IQL_ADROIT},
     "ogbench": {"gcbc": GCBC | OGBENCH, "gciql": GCIQL | OGBENCH},
     "atari": {"dqn": DQN_ATARI, "cql": CQL_ATARI, "dreamer": DREAMER_ATARI, "efficientzero": EFFICIENTZERO_ATARI},
@@ -282,7 +289,7 @@ def test_efficientzeros_outermost_bin_is_lightzeros():
 @pytest.mark.parametrize(
     ("algorithm", "key"),
     [(name, "discount") for name in ("bc", "dt", "gcbc")]
-    + [(name, "epsilon") for name in ("td3bc", "rebrac", "calql", "sac", "sacn", "edac", "fql")],
+    + [(name, "epsilon") for name in ("td3bc", "rebrac", "calql", "sac", "sacn", "edac", "fql", "idql")],
 )
 def test_setting_that_would_never_act_is_refused(cli, algorithm, key):
     cli("settings", algorithm, f"{key}=0.5").refused(f"has no setting '{key}'")

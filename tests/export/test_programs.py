@@ -43,6 +43,7 @@ def random_input(port, generator):
         ("bc", False, ["action_chunk=3"]),
         pytest.param("dreamer", False, [], marks=pytest.mark.slow),
         pytest.param("dt", False, [], marks=pytest.mark.slow),
+        pytest.param("idql", False, [], marks=pytest.mark.slow),
         pytest.param("fql", False, ["action_chunk=2"], marks=pytest.mark.slow),
         pytest.param("gciql", False, [], marks=pytest.mark.slow),
         pytest.param("gcbc", True, [], marks=pytest.mark.slow),

@@ -78,7 +78,8 @@ def test_study_trains_and_awkward_names_stay_text(cli):
     (run,) = cli("submit", "s.yaml", "--local", "--json").json()["runs"]
     assert Run.open(Path(run["run"])).is_finished()
     assert run["method"] == names[0]
-    assert list(methods_in("runs/s").values()) == [{"format_version": 1, "name": names[0], "tuned": {}}]
+    (stored,) = methods_in("runs/s").values()
+    assert stored == {"format_version": 1, "name": names[0], "tuned": {}, "position": 0, "dataset_position": 0}
 
 
 def test_edited_study_keeps_each_name_for_one_configuration(cli):

@@ -32,7 +32,7 @@ FORMS = [
     if ("discrete" if discrete else "continuous") in form_for(find_algorithm(name).algorithm, discrete).actions
 ]
 OFFLINE = [form for form in FORMS if "dataset" in SETTINGS[form[0]].model_fields]
-STATEFUL = ("dt", "fql", "gcbc", "gciql", "dreamer", "efficientzero")
+STATEFUL = ("dt", "fql", "idql", "gcbc", "gciql", "dreamer", "efficientzero")
 WITH_CRITIC = [form for form in FORMS if issubclass(find_algorithm(form[0]).algorithm, CriticAlgorithm)]
 
 

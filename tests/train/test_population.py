@@ -36,6 +36,7 @@ DIFFERENCES = {
     "rebrac": {"critic_cloning_weight": [0, 0.1, 1], "target_update_rate": [0.5, 0.1, 0.005], "critics": [3] * 3},
     "edac": {"diversity_weight": [0, 1, 5]},
     "fql": {"distillation_weight": [1, 3, 10], "action_chunk": [2] * 3},
+    "idql": {"expectile": [0.7, 0.9, 0.8]},
     "gciql": {
         "n_step": [1, 3, 2],
         "expectile": [0.7, 0.9, 0.8],

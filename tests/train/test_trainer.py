@@ -18,7 +18,7 @@ from tests.support.oracle import FORMS
 from tests.support.runs import read_policy, slow_after_the_first
 
 RUN = Path("run")
-LARGER = ("sacn", "edac", "dt", "fql", "gcbc", "gciql", "dreamer", "efficientzero")
+LARGER = ("sacn", "edac", "dt", "fql", "idql", "gcbc", "gciql", "dreamer", "efficientzero")
 
 
 def write_pendulum(**options):
