@@ -70,6 +70,7 @@ def choices_for(entry: RegisteredAlgorithm, survey: Survey, given: dict[str, Any
             _backups(survey, in_sample=entry.family in ("iql", "idql")),
             _critics(survey, given.get("discount", discount)),
             _distance_from_log(survey, "trust_region" in keys, in_sample=entry.family == "iql"),
+            Choice({"huber_loss": False}, "Where outcomes are a matter of luck, values must fit their mean."),
             _light_penalty(survey),
             _caution(survey),
         ]

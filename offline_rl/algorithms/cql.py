@@ -72,6 +72,8 @@ class CQLSettings(
     """Weight, in units of Q, of the mean squared distance to the logged action in the actor's loss; `null` is none."""
     warm_start_steps: Count = 0
     """Updates at the start in which the actor clones the logged actions."""
+    huber_loss: bool = True
+    """With discrete actions: fit Q by the Huber loss, which tends to the median return, and not by half the square."""
 
     def unused(self, discrete: bool, online: bool) -> set[str]:
         keys = super().unused(discrete, online)
@@ -80,6 +82,8 @@ class CQLSettings(
             keys |= {"proposals", "penalty", "penalty_fraction", "cloning_weight"}
         elif self.trust_region:
             keys |= {"initial_entropy_weight"}
+        if not discrete:
+            keys |= {"huber_loss"}
         if discrete or self.penalty == "exact":
             keys |= {"penalty_draws"}
         return keys
@@ -97,6 +101,12 @@ class DiscreteCQL(DQN):
         for key in CONTINUOUS_ONLY:
             if getattr(settings, key) != type(settings).model_fields[key].default:
                 raise OfflineRLError(f"The actions are discrete, and {key} is for continuous ones. Leave it out.")
+
+    def td_loss(self, error: Tensor) -> Tensor:
+        return super().td_loss(error) if self.settings.huber_loss else error.square() / 2
+
+    def td_priority(self, error: Tensor) -> Tensor:
+        return super().td_priority(error) if self.settings.huber_loss else error.abs()
 
     def losses(self, batch: Batch, noise: Random) -> Losses:
         weight = 1 if isinstance(self.settings.conservative_weight, str) else self.settings.conservative_weight

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -325,3 +326,19 @@ def test_a_default_that_a_users_class_changes_is_left_alone():
 
     settings = offline_rl.settings(Wide, dataset=write_log())
     assert (settings["hidden_width"], settings["steps"]) == (512, 4000)
+
+
+@pytest.mark.slow
+def test_discrete_cql_takes_the_choice_with_the_higher_mean_and_the_lower_median():
+    rng = np.random.default_rng(0)
+    actions = rng.integers(2, size=(200, 20))
+    rewards = np.where(actions, 10.0 * (rng.random(actions.shape) < 0.3), 1)
+    episodes = [
+        episode(20, observations=rng.normal(size=(21, 2)), actions=taken, rewards=earned)
+        for taken, earned in zip(actions, rewards, strict=True)
+    ]
+    write_minari(episodes, action_space=spaces.Discrete(2))
+
+    run = offline_rl.train("cql", ID, steps=400, discount=0)
+
+    assert offline_rl.load_policy(run)(rng.normal(size=(200, 2))).mean() > 0.95
