@@ -1,6 +1,7 @@
 """Commands for single runs."""
 
 import inspect
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -79,7 +80,7 @@ def finetune(
     wandb: Wandb = None,
     as_json: Json = False,
 ) -> None:
-    """Start a new run from this one's last checkpoint, learning in the environment as well as from the dataset."""
+    """Start a new run from this one's last checkpoint, or from each of a sweep's, and learn in the environment too."""
     from offline_rl.api.training import finetune
 
     values = _keywords(finetune, overrides, steps=steps, seed=seed, wandb=wandb)
@@ -100,7 +101,7 @@ def _show_results(trained: "TrainedRun | list[TrainedRun]", folder: Path | None,
     results = []
     lines = []
     for run in trained if isinstance(trained, list) else [trained]:
-        path = run.path if folder and folder.is_absolute() else run.path.relative_to(Path.cwd())
+        path = run.path if folder and folder.is_absolute() else Path(os.path.relpath(run.path))
         data = run._open().data_return
         lines.append(f"{'Finished' if run.step == run.settings['steps'] else 'Has made'} {run.step:,} updates: {path}")
         if run.mean_return is not None:

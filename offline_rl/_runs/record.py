@@ -43,6 +43,7 @@ class Parent(Record):
     step: int
     settings: dict[str, Any]
     unused: tuple[str, ...] = ()
+    automatic: tuple[str, ...] = ()
     parent: "Parent | None" = None
 
 
@@ -120,6 +121,7 @@ def method_values(record: RunRecord, settings: Settings, stretched: bool) -> dic
     while parent:
         values["algorithm"] += "+finetune"
         earlier = _in_effect(record, parent.settings, parent.unused, bool(parent.parent)) | {"steps": parent.step}
+        earlier |= {key: "auto" for key in parent.automatic if key in earlier}
         values |= {prefix + key: value for key, value in earlier.items() if key not in ("algorithm", "code")}
         parent = parent.parent
         prefix += "start."

@@ -1,19 +1,22 @@
 """Making a run, a fine-tuning of one, or a longer one. Each is checked in full before anything is written."""
 
 import contextlib
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from offline_rl._core.console import note, warn
 from offline_rl._core.errors import OfflineRLError
+from offline_rl._core.files import new_folders
 from offline_rl._core.tensor_files import DamagedFile, load_tensors, with_prefix
 from offline_rl._envs.make import why_no_environment
 from offline_rl._policy import files
 from offline_rl._policy.scalers import Scalers
+from offline_rl._runs.methods import read_method, write_method
 from offline_rl._runs.migrations import config_layer
 from offline_rl._runs.record import Parent
-from offline_rl._runs.run import Run, new_run_path, require_unused
+from offline_rl._runs.run import Run, is_unused, new_run_path, require_unused
 from offline_rl._settings.resolve import COMMAND_LINE, Layer, merge_layers, resolve
 from offline_rl._settings.schema import OPERATIONAL, OnlineSettings, Settings
 from offline_rl._settings.user_code import require_not_importing
@@ -55,7 +58,7 @@ def create_finetuning(
     if earlier.from_scratch:
         raise OfflineRLError(f"{parent.path} already learned online. Go on with `offline-rl resume RUN steps=N`.")
     inherited = Layer("in the run", earlier.model_dump() | earlier.FINETUNING)
-    settings, _ = merge_layers(entry, [inherited, config_layer(config, entry), Layer(COMMAND_LINE, overrides)])
+    settings, origins = merge_layers(entry, [inherited, config_layer(config, entry), Layer(COMMAND_LINE, overrides)])
     for key, value in settings:
         if key in (*INHERITED, *earlier.SIZES) and value != inherited.values[key]:
             raise OfflineRLError(f"{key} cannot change in fine-tuning. Leave it out, or train a new run with it.")
@@ -84,16 +87,61 @@ def create_finetuning(
     except ValueError as error:
         raise OfflineRLError(f"With these settings, {error}. Keep the sizes that {parent.path} has.") from None
 
-    origin = Parent(
+    is_as_planned = record["step"] == earlier.steps and not parent.extensions
+    chosen = [key for key in parent.record.automatic if key != "steps" or is_as_planned]
+    given = {*earlier.FINETUNING, *(key for key, origin in origins.items() if origin != inherited.origin)}
+    named = read_method(parent)
+    start = Parent(
         id=parent.record.id,
         step=record["step"],
         settings=earlier.model_dump(mode="json"),
         unused=parent.record.unused,
+        automatic=tuple(chosen),
         parent=parent.record.parent,
     )
     path = out or new_run_path(settings, "finetuned-")
-    legacy = parent.record.legacy_preprocessing
-    return Run.create(path, settings, dataset, checkpoint.read_bytes(), parent=origin, legacy_preprocessing=legacy)
+    run = Run.create(
+        path,
+        settings,
+        dataset,
+        checkpoint.read_bytes(),
+        parent=start,
+        automatic=tuple(key for key in chosen if key not in given),
+        legacy_preprocessing=parent.record.legacy_preprocessing,
+    )
+    if named:
+        tuned = {key: value for key, value in named.tuned.items() if key not in given}
+        tuned |= {f"start.{key}": value for key, value in named.tuned.items()}
+        write_method(run, named.model_copy(update={"name": f"{named.name}+finetune", "tuned": tuned}))
+    return run
+
+
+def create_finetunings(
+    sweep: Path,
+    parents: Sequence[Run],
+    overrides: Mapping[str, Any],
+    config: Path | None,
+    out: Path | None,
+    algorithm: type | None = None,
+) -> list[Run]:
+    """One for each of a sweep's runs, under the same name in another folder. A refusal of any makes none."""
+    if "seed" in overrides:
+        raise OfflineRLError("Each run of a sweep keeps its own seed. Leave out the seed.")
+    for parent in parents:
+        if not parent.is_finished():
+            raise OfflineRLError(f"{parent.path} has not finished. Wait for it, or run `offline-rl resume` on it.")
+    out = out or sweep.resolve().with_name(f"{sweep.resolve().name}-finetuned")
+    if not is_unused(out):
+        raise OfflineRLError(f"{out} is not an empty folder. Go on with `offline-rl resume`, or choose another --out.")
+    runs = []
+    with contextlib.ExitStack() as undo:
+        for parent in parents:
+            path = out / parent.path.relative_to(sweep)
+            undo.enter_context(new_folders(path.parent))
+            runs.append(create_finetuning(parent, overrides, config, path, algorithm))
+            undo.callback(shutil.rmtree, path, ignore_errors=True)
+        undo.pop_all()
+    return runs
 
 
 def prepare_to_resume(runs: Sequence[Run], overrides: Mapping[str, Any], algorithm: type | None = None) -> None:

@@ -16,7 +16,7 @@ from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.signals import Stopped
 from offline_rl._launch import grid, local, plan
 from offline_rl._runs.collapse import collapse_of
-from offline_rl._runs.discovery import find_runs
+from offline_rl._runs.discovery import find_run_folders, find_runs
 from offline_rl._runs.run import Run, is_run
 from offline_rl._settings.registry import find_algorithm
 from offline_rl._settings.resolve import COMMAND_LINE
@@ -171,17 +171,22 @@ def finetune(
     env: gym.Env | None = None,
     callback: RowCallback | None = None,
     **settings: Any,
-) -> TrainedRun:
+) -> Any:
     """Start a new run from this one's last checkpoint, learning in the environment as well as from the dataset.
 
     It has the same settings, but for any given here. `algorithm`, `env` and `callback` are as for `resume`.
+    For a folder that holds several runs, it fine-tunes each, and returns a list.
     """
-    parent = Run.open(Path(run))
-    with _as_a_command(), _lent_again(env, parent):
-        created = lifecycle.create_finetuning(
-            parent, _as_text(settings), optional_path(config), optional_path(out), algorithm
-        )
-        return _trained(created, callback)
+    path = Path(run)
+    is_single = is_run(path) or not path.is_dir()
+    parents = [Run.open(folder) for folder in ([path] if is_single else find_run_folders([path]))]
+    arguments = _as_text(settings), optional_path(config), optional_path(out), algorithm
+    with _as_a_command(), _lent_again(env, parents[0]):
+        if is_single:
+            return _trained(lifecycle.create_finetuning(parents[0], *arguments), callback)
+        runs = lifecycle.create_finetunings(path, parents, *arguments)
+        trainer.train(*runs, callback=_with_seed(callback))
+        return [TrainedRun(member.path.absolute()) for member in runs]
 
 
 def settings(

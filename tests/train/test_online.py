@@ -185,3 +185,25 @@ def test_pixels_train_evaluate_and_record(cli, name):
 def test_environment_with_a_space_that_cannot_be_stored_is_named_with_the_fix(cli, command):
     Path("log.csv").write_text("observation,action,reward,terminated\n0.5,0,0,0\n0.6,1,1,1\n")
     cli(*command, "--env", "MiniGrid-Empty-5x5-v0").refused("MiniGrid-Empty-5x5-v0", "MissionSpace", "a wrapper")
+
+
+@pytest.mark.slow
+def test_sweep_is_fine_tuned_whole_or_not_at_all_and_stays_one_method(cli):
+    datasets = [record_random("Pendulum-v1", 2), record_random("MountainCarContinuous-v0", 1)]
+    sizes = {"hidden_width": 8, "batch_size": 8, "steps": 2, "eval_episodes": 1}
+    for number, dataset in enumerate(datasets):
+        offline_rl.train("iql", dataset, out=f"runs/a/{number}", **sizes)
+    cli("train", "bc", "--dataset", datasets[0], *SMALL, "steps=1", "--out", "runs/z").ok()
+    command = ["finetune", "runs", "steps=3", "warmup_env_steps=5"]
+
+    cli(*command).refused("no critic")
+    cli(*command, "--seed", 1).refused("own seed")
+    assert not Path("runs-finetuned").exists()
+    shutil.rmtree("runs/z")
+    results = cli(*command, "--json").json()
+
+    assert [result["run"] for result in results] == ["runs-finetuned/a/0", "runs-finetuned/a/1"]
+    cli("finetune", "runs/a/1", *command[2:], "--out", "alone").ok()
+    assert outcome(Path("alone")) == outcome(Path("runs-finetuned/a/1"))
+    assert [score.method for score in offline_rl.report("runs-finetuned", out=()).scores] == ["iql+finetune (auto)"] * 2
+    cli(*command).refused("resume")
