@@ -1,5 +1,6 @@
 """The commands `eval`, `export-policy` and `shadow`."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -43,6 +44,7 @@ def evaluate(
         list[str] | None, typer.Option("--env-arg", metavar="KEY=VALUE", help="For the environment. Repeatable.")
     ] = None,
     acting: Acting = None,
+    name: Annotated[str | None, typer.Option(help="Keep the scores under this name, for reports.")] = None,
     offline: Annotated[bool, typer.Option("--offline", help="Estimate from the dataset alone.")] = False,
     dataset: Annotated[
         str | None, typer.Option(metavar="ID", help="Estimate from this dataset. [default: each run's own]")
@@ -65,7 +67,8 @@ def evaluate(
     from offline_rl._runs.discovery import find_runs, is_policy_file
     from offline_rl._settings.resolve import parse_overrides
 
-    flags = {"--video": video, "--episodes": episodes, "--env": env, "--env-arg": env_args, "--set": acting}
+    flags: dict[str, Any] = {"--video": video, "--episodes": episodes, "--env": env, "--env-arg": env_args}
+    flags |= {"--set": acting, "--name": name is not None}
     online_flag = next((flag for flag, value in flags.items() if value), None)
     has_files = any(map(is_policy_file, paths))
     if (dataset or has_files) and online_flag:
@@ -98,7 +101,8 @@ def evaluate(
         )
         _show_rankings(result if isinstance(result, list) else [result], as_json)
         return
-    options: dict[str, Any] = {"env_args": _parse_env_args(env_args or []), "settings": parse_overrides(acting or [])}
+    settings = {key: text.split(",") if "," in text else text for key, text in parse_overrides(acting or []).items()}
+    options: dict[str, Any] = {"env_args": _parse_env_args(env_args or []), "settings": settings, "name": name}
     scores: Any = evaluation.evaluate(
         paths, policy or "last", episodes=episodes, seed=seed, env=env, video=video, **options
     )
@@ -166,22 +170,29 @@ def shadow(
     show(_as_json([facts]), f"{result.text}\n\nWrote {', '.join(map(str, result.files))}", as_json)
 
 
-def _parse_env_args(words: list[str]) -> dict[str, Any]:
-    """A value is JSON where it reads as such, in any letter case for true, false and null, and text otherwise."""
-    constants = {"true": "true", "false": "false", "null": "null", "none": "null"}
-    values: dict[str, Any] = {}
+def _parse_env_args(words: list[str]) -> list[dict[str, Any]]:
+    """The arguments at each point of the grid."""
+    axes: dict[str, list[Any]] = {}
     for word in words:
         key, equals, text = word.partition("=")
-        if not (key and equals) or key in values:
+        if not (key and equals) or key in axes:
             fault = f"{key} is given twice" if key and equals else f"{word!r} is not an argument"
-            raise OfflineRLError(f"{fault}. Write each once, as in --env-arg g=5.")
-        try:
-            values[key] = json.loads(constants.get(text.lower(), text))
-        except (ValueError, RecursionError) as error:
-            if text.startswith(("[", "{")):
-                raise OfflineRLError(f"The value of {key} is not valid JSON ({first_line(error)}). Mend it.") from None
-            values[key] = text
-    return values
+            raise OfflineRLError(f"{fault}. Write each once, as in --env-arg g=5 or g=5,10.")
+        parts = [text] if text.startswith(("[", "{", '"')) else text.split(",")
+        axes[key] = [_env_value(key, part) for part in parts]
+    points = itertools.islice(itertools.product(*axes.values()), 100_000)  # Far past the limit, which is checked later.
+    return [dict(zip(axes, values, strict=True)) for values in points]
+
+
+def _env_value(key: str, text: str) -> Any:
+    """JSON where it reads as such, in any letter case for true, false and null, and text otherwise."""
+    constants = {"true": "true", "false": "false", "null": "null", "none": "null"}
+    try:
+        return json.loads(constants.get(text.lower(), text))
+    except (ValueError, RecursionError) as error:
+        if text.startswith(("[", "{")):
+            raise OfflineRLError(f"The value of {key} is not valid JSON ({first_line(error)}). Mend it.") from None
+        return text
 
 
 def _as_json(results: list[Any], exclude: Any = None) -> Any:

@@ -16,8 +16,10 @@ from offline_rl._envs.make import NoEnvironment, UserEnvironment, preprocessed, 
 from offline_rl._envs.packages import simulator_versions
 from offline_rl._inference.logged_values import ValueReader, logged_action
 from offline_rl._policy.policy import PolicyModule, arrays_of, as_action
+from offline_rl._runs.evaluations import StoredScore
 from offline_rl._runs.run import Run
 from offline_rl._schema.manifest import Manifest, Reference
+from offline_rl._settings.schema import as_text
 from offline_rl._store.store import Store, store_path
 from offline_rl._train.device import choose_device, choose_threads, configure_torch
 
@@ -51,6 +53,19 @@ class Score:
     """The `id` and `arguments` of an environment that took the place of the dataset's."""
     changed_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     video: Path | None = None
+
+
+def as_stored(score: Score) -> StoredScore:
+    other = score.other_environment or {"id": None, "arguments": {}}
+    return StoredScore(
+        policy=score.policy,
+        step=score.step,
+        seed=score.seed,
+        settings={key: as_text(value) for key, value in score.changed_settings.items()},
+        environment=other["id"],
+        arguments={key: as_text(value) for key, value in other["arguments"].items()},
+        returns=score.returns,
+    )
 
 
 def evaluator_for(

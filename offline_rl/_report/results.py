@@ -84,7 +84,7 @@ class Results:
         self.scoring = scoring
         self.runs: list[RunResult] = []
         self.damaged: dict[Path, str] = {}
-        self._damaged_extras: list[str] = []
+        self._further_warnings: list[str] = []
         if not paths:
             raise OfflineRLError("No folder was given. Pass a run's folder or a sweep's.")
         folders = find_run_folders(paths)
@@ -173,14 +173,17 @@ class Results:
         try:
             return read(run.run)
         except (OfflineRLError, OSError) as error:
-            self._damaged_extras.append(f"Part of the run {self.name_of(run.run.path)} is left out. {explained(error)}")
+            self.warn(f"Part of the run {self.name_of(run.run.path)} is left out. {explained(error)}")
             return None
+
+    def warn(self, text: str) -> None:
+        self._further_warnings.append(text)
 
     def warnings(self) -> Iterator[str]:
         """What a reader must know before trusting the scores."""
         for folder, reason in self.damaged.items():
             yield f"The run {self.name_of(folder)} cannot be read, and is left out. {reason}"
-        yield from dict.fromkeys(self._damaged_extras)
+        yield from dict.fromkeys(self._further_warnings)
         gaps = [cell for cell in self.cells if self.missing_seeds(cell)]
         if gaps:
             examples = "; ".join(

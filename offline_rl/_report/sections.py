@@ -110,6 +110,9 @@ def _further_tables(tables: Tables) -> Iterator[Block]:
         yield tables.success
         for panels, legend in figures.dataset_panels(tables.results, SUCCESS_RATE):
             yield Chart(figures.curves_figure(panels, legend, "Success rate"), "Success rate over training")
+    for name, table in tables.evaluations.items():
+        yield Heading(f"Evaluation: {name}")
+        yield table
     if tables.not_comparable:
         yield Heading("Published, but not comparable")
         yield tables.not_comparable

@@ -8,6 +8,7 @@ import numpy as np
 
 from offline_rl._core.lists import abbreviated
 from offline_rl._report.blocks import NOTHING, Table, Value, as_precise_as, interval, number, rounded
+from offline_rl._report.evaluations import evaluation_tables
 from offline_rl._report.methods import SUCCESS_RATE, Method
 from offline_rl._report.references import RANGE_MEANING, Published, PublishedScore
 from offline_rl._report.results import Results, Task
@@ -46,6 +47,7 @@ class Tables:
         self.success = self._success_table()
         self.long = self._long_table([cell.scores(SUCCESS_RATE) for cell in cells])
         self.not_comparable = _not_comparable_table(published.others)
+        self.evaluations = evaluation_tables(results)
 
     @property
     def has_scores(self) -> bool:
@@ -54,7 +56,7 @@ class Tables:
     def alone(self, long: bool) -> list[Table]:
         """For the formats that hold nothing but tables."""
         first = [self.long] if long else [self.paper, self.success]
-        return [table for table in (*first, self.not_comparable) if table]
+        return [table for table in (*first, *self.evaluations.values(), self.not_comparable) if table]
 
     def _paper_table(self) -> Table:
         grid = {

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import itertools
+import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
@@ -12,7 +14,7 @@ from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._envs.make import NoEnvironment, UserEnvironment
 from offline_rl._export.export import ExportedPolicy, convert, export_paths, write_export
-from offline_rl._inference.evaluation import Score, evaluator_for, score_policy
+from offline_rl._inference.evaluation import Score, as_stored, evaluator_for, score_policy
 from offline_rl._inference.policy import Decision, Policy, TrainedAlgorithm
 from offline_rl._inference.video import film
 from offline_rl._ope import ranking
@@ -28,10 +30,12 @@ from offline_rl._ope.results import (
 )
 from offline_rl._policy.policy import PolicyModule
 from offline_rl._runs.discovery import find_runs, is_policy_file
+from offline_rl._runs.evaluations import require_valid_name, write_evaluation
 from offline_rl._runs.run import Run, is_run
 from offline_rl._settings.user_code import load_function
 from offline_rl._sources.fetch import reopen
 from offline_rl._train.building import saved_algorithm, saved_policy
+from offline_rl.api._arguments import optional_path
 
 __all__ = [
     "BehaviourEstimate",
@@ -54,6 +58,7 @@ __all__ = [
 
 Folder = str | PathLike[str]
 Judged = Folder | Callable[..., Any]
+MOST_GRID_POINTS = 1000
 _LIMITS = {"episodes": (1, 100_000), "seed": (0, 2**32 - 1), "steps": (1, 10**12), "horizon": (1, 100_000)}
 
 
@@ -86,9 +91,10 @@ def evaluate(
     episodes: int | None = None,
     seed: int | None = None,
     env: str | UserEnvironment | None = None,
-    env_args: Mapping[str, Any] | None = None,
+    env_args: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     settings: Mapping[str, Any] | None = None,
     video: Folder | None = None,
+    name: str | None = None,
     algorithm: type | None = None,
 ) -> Score | list[Score]:
     """Score saved policies in an environment. One run gives a `Score`; a list, a sweep or `policy="all"` gives a list.
@@ -96,22 +102,49 @@ def evaluate(
     `episodes` and `seed` default to the run's own, which repeats its logged score. `env` is a Gymnasium ID, your own
     environment, or a function that builds one, and `env_args` are arguments for an ID or for the dataset's environment.
     `video` is an MP4 or GIF file for the first episode. `settings` and `algorithm` are as in `load_policy`.
+
+    A list of `env_args`, or of a setting's values, is a grid, and gives a list. With `name`, each run keeps its scores,
+    and reports make a table of them.
     """
+    if name is not None:
+        require_valid_name(name)
     episodes, seed = _whole_numbers(episodes=episodes, seed=seed)
-    chosen = [(run, path) for run in _find_runs(runs) for path in run.saved_policies(str(policy))]
-    if video and len(chosen) > 1:
-        raise OfflineRLError(f"--video films one policy, and {len(chosen)} are named. Pass one run and one --policy.")
-    scores = []
-    for run, path in chosen:
-        evaluator, other = evaluator_for(run, episodes, seed, env, env_args or {})
-        module, step = saved_policy(run, path, algorithm, settings)
-        if video:
-            film(evaluator, module, Path(video))
-        score = score_policy(run, path, module, step, evaluator, other)
-        changes = dict(settings or {})
-        scores.append(dataclasses.replace(score, changed_settings=changes, video=Path(video) if video else None))
+    chosen = {run: run.saved_policies(str(policy)) for run in _find_runs(runs)}
+    is_grid = isinstance(env_args, Sequence) or any(isinstance(one, list | tuple) for one in (settings or {}).values())
+    points = _grid(env_args or {}, settings or {})
+    count = sum(map(len, chosen.values())) * len(points)
+    if video and count > 1:
+        raise OfflineRLError(f"--video films one policy, and {count} are named. Pass one run and one --policy.")
+    run_steps = {run: run.status().step for run in chosen}
+    scores: dict[Run, list[Score]] = {run: [] for run in chosen}
+    for run, paths in chosen.items():
+        for path, (arguments, changes) in itertools.product(paths, points):
+            evaluator, other = evaluator_for(run, episodes, seed, env, arguments)
+            module, step = saved_policy(run, path, algorithm, changes)
+            if video:
+                film(evaluator, module, Path(video))
+            score = score_policy(run, path, module, step, evaluator, other)
+            scores[run].append(dataclasses.replace(score, changed_settings=changes, video=optional_path(video)))
+    if name:
+        for run, its_scores in scores.items():
+            write_evaluation(run, name, run_steps[run], list(map(as_stored, its_scores)))
+    every_score = list(itertools.chain(*scores.values()))
     is_one_run = isinstance(runs, str | PathLike) and is_run(Path(runs))
-    return scores[0] if is_one_run and str(policy).strip().lower() != "all" else scores
+    return every_score[0] if is_one_run and not is_grid and str(policy).strip().lower() != "all" else every_score
+
+
+def _grid(env_args: Any, settings: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], dict[str, Any]]]:
+    """Each combination of the environment's arguments and the acting settings."""
+    environments = [env_args] if isinstance(env_args, Mapping) else list(env_args)
+    axes = [given if isinstance(given, list | tuple) else [given] for given in settings.values()]
+    size = len(environments) * math.prod(map(len, axes))
+    if not 1 <= size <= MOST_GRID_POINTS:
+        raise OfflineRLError(f"This grid has {size:,} points. Give it from 1 to {MOST_GRID_POINTS:,}.")
+    acting = [dict(zip(settings, values, strict=True)) for values in itertools.product(*axes)]
+    points = list(itertools.product(environments, acting))
+    if len(set(map(repr, points))) < size:
+        raise OfflineRLError("A value is in the grid twice, and would count twice. Give each once.")
+    return points
 
 
 def estimate(

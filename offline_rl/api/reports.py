@@ -104,7 +104,7 @@ def report(
     parts = []
     for ranked in verdicts:
         parts += [conclusion(ranked), *map(as_plain_text, [estimates.table(ranked), *estimates.measure_tables(ranked)])]
-    if tables.has_scores or not verdicts:
+    if tables.has_scores or tables.evaluations or not verdicts:
         parts += map(as_plain_text, tables.alone(long))
     return Report(tuple(files), tuple(tables.scores), aggregates, warnings, "\n\n".join(parts))
 
