@@ -60,7 +60,8 @@ def resolve_on_data(
     names = [name.lower() for name in presets]
     has_data = not plain.from_scratch and ("dataset" in origins or not listing)
     if auto_by_default and has_data and not (names or is_whole_config(from_file.values)):
-        names = [AUTO]
+        names = [_published_recipe(entry, plain) if plain.learns_online else AUTO]
+        plain, origins = merge_layers(entry, preset_layers(entry, names) + users_layers)
     if PUBLISHED in names:
         recipe = _published_recipe(entry, plain)
         names = [recipe if name == PUBLISHED else name for name in names]
@@ -71,6 +72,8 @@ def resolve_on_data(
         raise OfflineRLError(
             f"The preset auto reads a dataset, and this run of {entry.name} has none. Try --preset quick."
         )
+    if plain.learns_online:
+        raise OfflineRLError(f"The preset auto is for offline runs, and {entry.name} learns online. Try --preset rlpd.")
     later_origins = {layer.origin for layer in preset_layers(entry, names[names.index(AUTO) + 1 :]) + users_layers}
     fixed = {key: getattr(plain, key) for key, origin in origins.items() if origin in later_origins}
     return _with_auto(entry, plain, names, users_layers, fixed, quietly)
@@ -105,6 +108,8 @@ def _with_auto(
 
 def _published_recipe(entry: RegisteredAlgorithm, settings: Settings) -> str:
     """The preset for the data's family. `published` itself adds nothing to the defaults, which are for locomotion."""
+    if settings.learns_online and not settings.from_scratch:
+        return "rlpd" if preset_values(entry, "rlpd") else PUBLISHED
     family = _family_of(settings.source)
     if not (family or settings.from_scratch) and is_on_this_machine(settings.source):
         environment = fetch(settings.source).manifest.scoring_environment or {}

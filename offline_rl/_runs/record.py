@@ -54,6 +54,8 @@ class RunRecord(Record):
     created: str
     dataset: Manifest
     parent: Parent | None = None
+    learns_online: bool = False
+    """Whether it acted in the environment from its start. Release 0.1.0 did that only with no dataset."""
     code: Code | None = None
     """For a user's algorithm, which code it is."""
     inputs: dict[str, str] | None = None
@@ -72,6 +74,10 @@ class RunRecord(Record):
     has_schedule: bool = True
     data_return: DataReturn | None = None
     extensions: tuple[dict[str, int], ...] = ()
+
+    @property
+    def is_online(self) -> bool:
+        return bool(self.parent) or self.learns_online
 
     @property
     def is_built_in(self) -> bool:
@@ -107,7 +113,7 @@ def method_values(record: RunRecord, settings: Settings, stretched: bool) -> dic
 
     `stretched` is whether an extension changed a schedule.
     """
-    values = _in_effect(record, settings.model_dump(), record.unused, bool(record.parent) or settings.from_scratch)
+    values = _in_effect(record, settings.model_dump(), record.unused, record.is_online or settings.from_scratch)
     if record.automatic:
         # Its rules are one method on every dataset, whatever values they give.
         chosen = set(record.automatic) - _NOT_OF_THE_METHOD - ({"steps"} if record.extensions else set())

@@ -72,7 +72,8 @@ class Run:
             dataset=dataset,
             code=loaded.code if loaded else None,
             settings=settings.decisive(),
-            unused=tuple(sorted(settings.unused(is_discrete(dataset.actions), bool(start) or settings.from_scratch))),
+            unused=tuple(sorted(settings.unused(is_discrete(dataset.actions), bool(start) or settings.learns_online))),
+            learns_online=settings.learns_online,
             release=__version__,
             defaults=None if loaded else settings.default_values(),
             has_schedule=bool(loaded) or settings.has_schedule,
@@ -192,7 +193,7 @@ class Run:
 
     @property
     def is_online(self) -> bool:
-        return bool(self.record.parent) or self.settings.from_scratch
+        return self.record.is_online or self.settings.from_scratch
 
     @property
     def guard_path(self) -> Path:

@@ -35,7 +35,7 @@ def shape_key(settings: Settings) -> str:
 
 def why_alone(settings: Settings, fine_tuned: bool = False) -> str | None:
     """Why such runs train one by one on any device; None if they can train together."""
-    if fine_tuned or settings.from_scratch:
+    if fine_tuned or settings.learns_online:
         return "each acts in an environment of its own"
     sampler = settings.group(CriticSettings).sampler
     return None if sampler == "uniform" else f"sampler={sampler} chooses rows for one run at a time"

@@ -150,6 +150,11 @@ class Settings(Strict):
         return not self.group(DatasetOrEnvSettings).dataset
 
     @property
+    def learns_online(self) -> bool:
+        """Whether a new run with these settings acts in the environment from its start, with a dataset or without."""
+        return self.from_scratch or isinstance(self, ScratchSettings)
+
+    @property
     def has_schedule(self) -> bool:
         """Whether `steps` shapes the updates. Prioritised replay raises its importance exponent over the run."""
         return self.group(ActorSettings).cosine_schedule or bool(self.group(CriticSettings).priority)
@@ -283,6 +288,27 @@ class ScratchSettings(OnlineSettings):
 
     env: Annotated[str, Field(min_length=1, max_length=200)] = "Hopper-v5"
     """ID of the Gymnasium environment to learn in."""
+
+
+class PriorDataSettings(ScratchSettings):
+    """For an online algorithm that can also replay a dataset, and then acts in that dataset's environment."""
+
+    dataset: Annotated[Annotated[str, AfterValidator(checked_id)] | None, Nullable] = None
+    """A dataset that gives `offline_fraction` of each batch, and whose environment takes the place of `env`."""
+    env: Annotated[Annotated[str, Field(max_length=200)] | None, Nullable] = "Hopper-v5"  # type: ignore[assignment]
+    """The Gymnasium environment to learn in, if there is no dataset."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_defaults(cls, values: Any) -> Any:
+        no_environment = {"env": None} if none_word(values.get("dataset")) else {}
+        return _default_values(cls) | no_environment | values
+
+    @model_validator(mode="after")
+    def _with_one_source(self) -> Self:
+        if self.dataset and self.env:
+            raise ValueError(f"dataset={self.dataset} names its own environment. Leave out env={self.env}.")
+        return self
 
 
 _GOES_WITH = {"env": ("action_repeat", "atari_screen"), "dataset": ("validation_fraction", "best_fraction", "eval_env")}

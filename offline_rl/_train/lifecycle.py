@@ -55,7 +55,7 @@ def create_finetuning(
             f"{parent.path} is a run of {earlier.algorithm}, with no critic to learn from new rewards. Train an "
             "algorithm that has one first, such as iql."
         )
-    if earlier.from_scratch:
+    if earlier.learns_online:
         raise OfflineRLError(f"{parent.path} already learned online. Go on with `offline-rl resume RUN steps=N`.")
     inherited = Layer("in the run", earlier.model_dump() | earlier.FINETUNING)
     settings, origins = merge_layers(entry, [inherited, config_layer(config, entry), Layer(COMMAND_LINE, overrides)])

@@ -117,7 +117,7 @@ class Explorer(PolicyAgent):
 
     def _explore(self, observation: Tensor, ask_actor: Callable[[bool], Tensor]) -> Tensor:
         settings = self.settings
-        if self.buffer.rows >= settings.warmup_env_steps or not settings.from_scratch:
+        if self.buffer.rows >= settings.warmup_env_steps or not settings.learns_online:
             if not self.policy.spaces.discrete:
                 return ask_actor(True)
             falling = 1 - self.buffer.rows / settings.epsilon_env_steps if settings.epsilon_env_steps else 0

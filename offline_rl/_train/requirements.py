@@ -5,7 +5,7 @@ from typing import Any
 
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
-from offline_rl._envs.make import empty_dataset, make_environment, registered_spec
+from offline_rl._envs.make import empty_dataset, make_environment, registered_spec, why_no_environment
 from offline_rl._runs.run import Run
 from offline_rl._schema.manifest import Manifest
 from offline_rl._schema.spaces import choices_of, describe, is_discrete, numeric
@@ -108,6 +108,8 @@ def require_trainable(settings: Settings, dataset: Manifest) -> None:
             raise OfflineRLError(f"{settings.algorithm} is no CriticAlgorithm, so {key} cannot act. Leave it out.")
     if settings.from_scratch:
         _require_no_data_needed(settings, dataset)
+    elif settings.learns_online:
+        _require_environment(settings, dataset)
     require_tensorboard(settings)
     held_out_episodes(settings, dataset)
     scalers = Scalers.unfitted(dataset, settings.frame_stack).with_past(dataset, settings)
@@ -164,6 +166,12 @@ def _require_logged_rewards(settings: Settings, dataset: Manifest) -> None:
             f"{settings.algorithm} replaces the batch's rewards, but {keys[0]} works from the logged ones. {fix} "
             "Or put the new rewards in a dataset of their own."
         )
+
+
+def _require_environment(settings: Settings, dataset: Manifest) -> None:
+    reason = "An observation with prev() cannot be explored." if dataset.lags else why_no_environment(dataset)
+    if reason:
+        raise OfflineRLError(f"{settings.algorithm} learns in the dataset's environment. {reason} Train cql or iql.")
 
 
 def _require_no_data_needed(settings: Settings, dataset: Manifest) -> None:

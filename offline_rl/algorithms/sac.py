@@ -4,7 +4,7 @@ The offline forms are made cautious by the minimum of many critics.
 """
 
 import math
-from typing import ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from offline_rl._core.batch import Batch
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Random
-from offline_rl._core.values import NonNegative, Positive
-from offline_rl._settings.schema import ActorSettings, CriticSettings, OfflineSettings, ScratchSettings
+from offline_rl._core.values import NonNegative, Nullable, Positive, PositiveCount
+from offline_rl._settings.schema import ActorSettings, CriticSettings, OfflineSettings, PriorDataSettings
 from offline_rl.algorithms.base import CriticAlgorithm, Losses
 from offline_rl.algorithms.shared import ContinuousSettings
-from offline_rl.nets import Critics, Spaces, SquashedGaussianActor
+from offline_rl.nets import Critics, Spaces, SquashedGaussianActor, frozen
 from offline_rl.nets.distributions import squashed_sample
 
 
@@ -36,10 +36,15 @@ def soft_actor_losses(objective: Tensor, log_density: Tensor, log_weight: Tensor
     return losses, {"entropy": entropy.detach(), "entropy_weight": weight}
 
 
-class SACSettings(ContinuousSettings, CriticSettings, EntropySettings, ScratchSettings):
+class SACSettings(ContinuousSettings, CriticSettings, EntropySettings, PriorDataSettings):
     """The defaults are those of the authors' code (rail-berkeley/softlearning)."""
 
     DEFAULTS: ClassVar = {"warmup_env_steps": 10_000}
+
+    backup_critics: Annotated[PositiveCount | None, Nullable] = None
+    """Back up the lowest of this many critics, drawn at each update, and let the actor follow the mean of all."""
+    actor_period: PositiveCount = 1
+    """Updates of the critics for each one of the actor and its entropy weight."""
 
 
 class SAC(CriticAlgorithm):
@@ -52,26 +57,44 @@ class SAC(CriticAlgorithm):
         self.critics = Critics(spaces, self.critic_architecture, self.critic_count())
         self.target_critics = self.target_of(self.critics)
         self.log_entropy_weight = nn.Parameter(torch.tensor(math.log(settings.initial_entropy_weight)))
+        # The offline forms lack these settings.
+        self.backup_critics = getattr(settings, "backup_critics", None)
+        self.actor_period = getattr(settings, "actor_period", 1)
+
+    @classmethod
+    def check(cls, settings: Any, spaces: Spaces) -> None:
+        critics = 2 if settings.critics == "auto" else settings.critics
+        if (getattr(settings, "backup_critics", None) or 0) > critics:
+            raise OfflineRLError(f"backup_critics is more than the {critics} critics. Lower it, or raise `critics`.")
 
     def actor_parameters(self) -> list[nn.Parameter]:
         return [*self.actor.parameters(), self.log_entropy_weight]
 
-    def draw_noise(self, batch: Batch, random: Random) -> Tensor:
-        """[2, B, A] normal, for the backup and for the actor."""
-        return random.normal(2, *batch["action"].shape)
+    def draw_noise(self, batch: Batch, random: Random) -> Any:
+        """[B, A] normal for the backup and for the actor; then, with `backup_critics`, a lot for each critic."""
+        normal = random.normal(2, *batch["action"].shape)
+        return [*normal, random.uniform(self.critics.members)] if self.backup_critics else normal
 
     def next_value(self, batch: Batch, noise: Tensor) -> Tensor:
         mean, log_std = self.actor(batch["next", "observation"])
         action, log_density = squashed_sample(mean, log_std, noise[0])
-        q = self.target_critics(batch["next", "observation"], action).amin(dim=0)
-        return q - self.log_entropy_weight.exp() * log_density
+        q = self.target_critics(batch["next", "observation"], action)
+        if self.backup_critics:
+            q = q.index_select(0, noise[2].topk(self.backup_critics).indices)
+        return q.amin(dim=0) - self.log_entropy_weight.exp() * log_density
 
     def losses(self, batch: Batch, noise: Tensor) -> Losses:
         losses, metrics = self.td_losses(batch, noise)
+        if self.actor_period > 1 and not self.every(self.actor_period):
+            return losses, metrics
 
         mean, log_std = self.actor(batch["observation"])
         action, log_density = squashed_sample(mean, log_std, noise[1])
-        q = self.critics.lowest(batch["observation"], action)
+        if self.backup_critics:
+            with frozen(self.critics):
+                q = self.critics(batch["observation"], action).mean(dim=0)
+        else:
+            q = self.critics.lowest(batch["observation"], action)
         actor_losses, entropies = soft_actor_losses(q, log_density, self.log_entropy_weight, self.spaces.action_size)
         return losses | actor_losses, metrics | entropies
 

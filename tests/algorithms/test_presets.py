@@ -6,6 +6,7 @@ Each recipe names the file that it was read from, at these commits:
     facebookresearch/drqv2 c0c650b      google/dopamine 5873f54                 ikostrikov/implicit_q_learning 09d7002
     kzl/decision-transformer e2d82e6    opendilab/LightZero 9f717c80            rail-berkeley/softlearning 13cf187
     seohongpark/fql 719d044             seohongpark/ogbench 1d41409             philippe-eecs/IDQL 7582571
+    ikostrikov/rlpd c90fd4b
 
 The keys are ours, and a sum shows how a value was converted. `docs/settings.md` lists what no setting can match.
 """
@@ -227,6 +228,10 @@ DQN_ATARI |= dict(warmup_env_steps=20_000, epsilon=0.01, epsilon_env_steps=250_0
 CQL_ATARI = ATARI | dict(critic_learning_rate=5e-5, conservative_weight=1)
 
 # drqv2: cfgs/config.yaml, drqv2.py
+# rlpd: configs/rlpd_config.py, train_finetuning.py, and the README's command for locomotion
+RLPD = RATES | dict(steps=250_000 * 20, updates_per_env_step=20, actor_period=20, warmup_env_steps=5000, batch_size=256)
+RLPD |= dict(offline_fraction=0.5, critics=10, backup_critics=2, critic_layer_norm=True, eval_every=5000 * 20)
+
 PIXELS = dict(frame_stack=3, n_step=3, random_shift=4)
 
 # For each preset, or None for the defaults, each algorithm's recipe.
@@ -264,6 +269,7 @@ RECIPES = {
     "adroit": {"cql": CQL_ADROIT, "calql": CALQL_ADROIT, "iql": IQL_ADROIT},
     "ogbench": {"gcbc": GCBC | OGBENCH, "gciql": GCIQL | OGBENCH},
     "atari": {"dqn": DQN_ATARI, "cql": CQL_ATARI, "dreamer": DREAMER_ATARI, "efficientzero": EFFICIENTZERO_ATARI},
+    "rlpd": {"sac": RLPD},
     "pixels": {"td3bc": PIXELS},
     **{name: {"dreamer": DREAMER | sizes} for name, sizes in DREAMER_SIZES.items()},
 }

@@ -49,3 +49,33 @@ def test_edac_is_sacn_plus_the_double_sum_over_finite_differences():
     diversity.backward()
     torch.testing.assert_close(of_edac, of_sacn | {"diversity_loss": diversity.detach()}, rtol=1e-6, atol=1e-7)
     torch.testing.assert_close(gradients_of(edac), gradients_of(sacn), rtol=1e-6, atol=1e-7)
+
+
+def test_rlpd_backs_up_two_drawn_critics_and_follows_the_mean_of_all():
+    algorithm = oracle.build("sac", critics=5, backup_critics=2, initial_entropy_weight=0.7)
+    batch, _ = oracle.batches()
+    noise = [*oracle.next_normal_draws(2), torch.tensor([0.1, 0.9, 0.3, 0.8, 0.2])]
+    weight = algorithm.log_entropy_weight.exp()
+
+    def drawn(state, normal):
+        mean, scale = oracle.PlainGaussian(algorithm.actor.body)(state)
+        action = (mean + scale * normal).tanh()
+        return action, TanhNormal(mean, scale).log_prob(action)
+
+    def values(critics, state, action):
+        return torch.stack([oracle.Plain(critics.body, member)(state, action)[:, 0] for member in range(5)])
+
+    ours = oracle.backward(algorithm, batch, noise)
+
+    following = batch["next", "observation"]
+    action, log_density = drawn(following, noise[0])
+    targets = values(algorithm.target_critics, following, action)
+    soft_value = torch.minimum(targets[1], targets[3]) - weight * log_density
+    target = batch["next", "reward"][:, 0] + batch["next", "discount"][:, 0] * soft_value
+    errors = values(algorithm.critics, batch["observation"], batch["action"]) - target
+    action, log_density = drawn(batch["observation"], noise[1])
+    expected = {
+        "td_loss": (errors**2).mean(dim=1).sum(),
+        "actor_loss": (weight * log_density - values(algorithm.critics, batch["observation"], action).mean(0)).mean(),
+    }
+    oracle.assert_same({name: ours[name] for name in expected}, expected)

@@ -120,7 +120,7 @@ def test_edited_study_keeps_each_name_for_one_configuration(cli):
         ("0.9", "[0.8, 0.9]", "is not valid"),
         ("expectile: 0.9", "cql.proposals: 2", "names an algorithm"),
         (f"  {ID}:", "  test/date-v0:", f"Did you mean '{ID}'"),
-        ("Plain: iql", "Plain: sac", "learns online"),
+        ("Plain: iql", "Plain: dqn", "learns online"),
         ("Plain: iql", "Plain:", "needs one algorithm"),
         ("Plain: iql", "Tuned: iql", "set twice"),
         ("Plain: iql", '"a\\nb": iql', "one line"),

@@ -11,6 +11,7 @@ from offline_rl._core.batch import as_tensordict
 from offline_rl._core.random import Stream
 from offline_rl._settings.registry import BUILT_IN, SETTINGS, find_algorithm
 from offline_rl._settings.resolve import resolve
+from offline_rl._settings.schema import OfflineSettings
 from offline_rl._train.building import build_algorithm, form_for
 from offline_rl._train.updater import Updater, add_part
 from offline_rl.algorithms import CriticAlgorithm
@@ -31,7 +32,7 @@ FORMS = [
     for discrete in (False, True)
     if ("discrete" if discrete else "continuous") in form_for(find_algorithm(name).algorithm, discrete).actions
 ]
-OFFLINE = [form for form in FORMS if "dataset" in SETTINGS[form[0]].model_fields]
+OFFLINE = [form for form in FORMS if issubclass(SETTINGS[form[0]], OfflineSettings)]
 STATEFUL = ("dt", "fql", "idql", "gcbc", "gciql", "dreamer", "efficientzero")
 WITH_CRITIC = [form for form in FORMS if issubclass(find_algorithm(form[0]).algorithm, CriticAlgorithm)]
 

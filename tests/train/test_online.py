@@ -144,11 +144,14 @@ def test_online_runs_sweep_and_report(cli):
 
 
 def test_what_cannot_learn_online_is_refused(cli):
-    cli("train", "sac", "--dataset", ID).refused("env=Pendulum-v1")
+    cli("train", "dqn", "--dataset", ID).refused("env=Pendulum-v1")
+    cli("train", "sac", "--dataset", ID, "--env", "Pendulum-v1").refused("names its own environment")
     cli("train", "sac", "--env", "Pendulm-v1").refused("Did you mean 'Pendulum-v1'")
     cli("train", "dqn", "--env", "Pendulum-v1").refused("continuous actions")
     cli("train", "dqn", "normalize_observations=true").refused("no data")
     write_minari()
+    cli("train", "sac", "--dataset", ID).refused("names no environment")
+    cli("train", "sac", "--dataset", ID, "--preset", "auto").refused("rlpd")
     cli("train", "iql", "--dataset", ID, *SMALL, "steps=1", "--out", "blind").ok()
     cli("finetune", "blind").refused("names no environment")
     cli("finetune", "blind", "hidden_width=8").refused("hidden_width cannot change")
@@ -207,3 +210,21 @@ def test_sweep_is_fine_tuned_whole_or_not_at_all_and_stays_one_method(cli):
     assert outcome(Path("alone")) == outcome(Path("runs-finetuned/a/1"))
     assert [score.method for score in offline_rl.report("runs-finetuned", out=()).scores] == ["iql+finetune (auto)"] * 2
     cli(*command).refused("resume")
+
+
+@pytest.mark.slow
+def test_sac_with_a_dataset_is_rlpd_and_resumes_and_repeats_bit_for_bit(cli):
+    dataset = record_random("Pendulum-v1", 2)
+    command = ["train", "sac", "--dataset", dataset, *SMALL, "steps=60", "warmup_env_steps=7", "eval_every=30"]
+    cli(*command, "--out", "whole").ok()
+    with stopping_at_evaluation():
+        cli(*command, "--out", RUN)
+    cli("resume", RUN).ok()
+    run = Run.open(RUN)
+    cli(*shlex.split(reproducing_command(run))[1:], "--out", "again").ok()
+
+    assert outcome(RUN) == outcome(Path("whole")) == outcome(Path("again"))
+    assert (run.settings.critics, run.metrics.read()[-1]["env_steps"]) == (10, 7 + 3)
+    assert [pool.rows for pool in learner_of(run).sampler.pools] == [8, 8]
+    assert cli("report", RUN, "--json").json()["scores"][0]["dataset"] == dataset
+    cli("finetune", RUN).refused("already learned online")
