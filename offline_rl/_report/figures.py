@@ -20,7 +20,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from offline_rl._core.console import printable
 from offline_rl._core.lists import Item
 from offline_rl._report.blocks import Chart
-from offline_rl._report.methods import RETURN, Method
+from offline_rl._report.methods import ENV_STEPS, RETURN, Method, RunResult
 from offline_rl._report.results import Cell, Results, Scale
 from offline_rl._report.scores import Aggregates
 from offline_rl._report.statistics import performance_profile
@@ -68,6 +68,7 @@ class Panel:
     data_returns: Sequence[tuple[float | None, str]] = ()
     """Drawn as dotted horizontal lines, in these colours."""
     scale: Scale | None = None
+    by_env_steps: bool = False
 
 
 @contextlib.contextmanager
@@ -134,24 +135,32 @@ def curves_figure(
         axes.xaxis.set_major_locator(MaxNLocator(3 if columns > 3 else 5, integer=True, steps=_TICK_STEPS))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.yaxis.set_major_locator(MaxNLocator(4 if columns > 3 else 5, steps=_TICK_STEPS))
-        axes.set_xlabel("Updates" if index + columns >= len(panels) else "")
+        counted = "Environment steps" if panel.by_env_steps else "Updates"
+        axes.set_xlabel(counted if index + columns >= len(panels) else "")
         axes.set_ylabel(quantity if index % columns == 0 else "")
         for level, colour in panel.data_returns:
             if level is not None:
                 axes.axhline(panel.scale.score(level) if panel.scale else level, color=colour, linestyle=":")
         for curve in panel.curves:
-            _draw_curve(axes, curve, panel.scale)
+            _draw_curve(axes, curve, panel)
     return figure
 
 
-def _draw_curve(axes: Axes, curve: Curve, scale: Scale | None) -> None:
+def _draw_curve(axes: Axes, curve: Curve, panel: Panel) -> None:
     """Finished runs as their mean and standard deviation. Unfinished ones stay out of those, as thin lines."""
 
-    def draw(seeds: list[dict[int, float]], **style: Any) -> None:
+    def points(run: RunResult) -> dict[int, tuple[float, float]]:
+        if panel.by_env_steps:
+            return run.online_returns()
+        return {step: (step, value) for step, value in run.curves[curve.metric].items()}
+
+    def draw(runs: list[RunResult], **style: Any) -> None:
+        seeds = list(map(points, runs))
         steps = sorted(set.intersection(*map(set, seeds)))
-        values = np.array([[seed[step] for step in steps] for seed in seeds], dtype=float)
-        x = _thinned(np.array(steps, dtype=float))
-        y = _thinned(scale.score(values) if scale else values)
+        pairs = np.array([[seed[step] for step in steps] for seed in seeds], dtype=float)
+        pairs = pairs.reshape(len(seeds), len(steps), 2)  # There may be none.
+        x = _thinned(pairs[..., 0].mean(axis=0))
+        y = _thinned(panel.scale.score(pairs[..., 1]) if panel.scale else pairs[..., 1])
         mean = y.mean(axis=0)
         axes.plot(x, mean, color=curve.colour, linestyle=curve.linestyle, marker="o" if len(x) == 1 else None, **style)
         if len(seeds) > 1:
@@ -161,9 +170,9 @@ def _draw_curve(axes: Axes, curve: Curve, scale: Scale | None) -> None:
     runs = [run for run in curve.cell.runs if curve.metric in run.curves]
     for run in runs:
         if not run.finished:
-            draw([run.curves[curve.metric]], linewidth=0.7, alpha=0.55)
+            draw([run], linewidth=0.7, alpha=0.55)
     if any(run.finished for run in runs):
-        draw([run.curves[curve.metric] for run in runs if run.finished])
+        draw([run for run in runs if run.finished])
 
 
 def _thinned(values: np.ndarray) -> np.ndarray:
@@ -175,9 +184,9 @@ def _thinned(values: np.ndarray) -> np.ndarray:
     return np.add.reduceat(values, starts, axis=-1) / np.diff(starts, append=count)
 
 
-def dataset_panels(results: Results, *metrics: str) -> Iterator[tuple[Sequence[Panel], Legend]]:
+def dataset_panels(results: Results, *metrics: str, online: bool = False) -> Iterator[tuple[Sequence[Panel], Legend]]:
     """A panel for each dataset, split into figures that are not too full. A second metric is drawn dashed."""
-    cells = [cell for cell in results.cells if cell.has(metrics[0])]
+    cells = [cell for cell in results.cells if cell.has(metrics[0]) and (cell.has(ENV_STEPS) or not online)]
     drawn = {cell.method for cell in cells}
     for methods in in_groups([method for method in results.methods if method in drawn], MOST_LINES):
         colours = method_colours(methods, results)
@@ -190,7 +199,7 @@ def dataset_panels(results: Results, *metrics: str) -> Iterator[tuple[Sequence[P
                 for metric, linestyle in zip(metrics, ("-", "--"), strict=False)
             ]
             if curves:
-                panels.append(Panel(task.label, curves))
+                panels.append(Panel(task.label, curves, by_env_steps=online))
         for group in in_groups(panels, MOST_PANELS):
             yield group, _legend(colours)
 
@@ -200,11 +209,17 @@ def _legend(colours: dict[Method, str]) -> Legend:
 
 
 def learning_curves(results: Results, normalised: bool, for_phones_too: bool = False) -> dict[str, Chart]:
-    """By file name."""
+    """By file name. Runs that act in the environment are drawn again, against its steps."""
+    offline = _return_charts(results, normalised, for_phones_too, online=False)
+    return offline | _return_charts(results, normalised, for_phones_too, online=True)
+
+
+def _return_charts(results: Results, normalised: bool, for_phones_too: bool, online: bool) -> dict[str, Chart]:
     quantity = "Normalised score" if normalised else "Return"
+    stem, over = ("online", "environment steps") if online else ("curves", "training")
     charts = {}
-    for number, (panels, legend) in enumerate(dataset_panels(results, RETURN), 1):
-        description = f"{quantity} over training on {', '.join(panel.title for panel in panels)}"
+    for number, (panels, legend) in enumerate(dataset_panels(results, RETURN, online=online), 1):
+        description = f"{quantity} over {over} on {', '.join(panel.title for panel in panels)}"
         for panel in panels:
             task = panel.curves[0].cell.task
             panel.data_returns = [(task.data_return, GREY)]
@@ -212,7 +227,7 @@ def learning_curves(results: Results, normalised: bool, for_phones_too: bool = F
             if normalised and not task.reference:
                 panel.title += " (by range)" if task.scale else " (return)"
         narrow = curves_figure(panels, legend, quantity, 2, PHONE_INCHES) if for_phones_too else None
-        name = "curves" if number == 1 else f"curves-{number}"
+        name = stem if number == 1 else f"{stem}-{number}"
         charts[name] = Chart(curves_figure(panels, legend, quantity), description, narrow)
     return charts
 

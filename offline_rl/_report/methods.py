@@ -19,6 +19,7 @@ from offline_rl._runs.run import Run
 from offline_rl._settings.schema import as_text
 
 RETURN = "eval/return"
+ENV_STEPS = "env_steps"
 SUCCESS_RATE = "eval/success_rate"
 MOST_LABEL_KEYS = 3
 
@@ -42,7 +43,7 @@ class Scoring(NamedTuple):
         return "last policy" if self.last == 1 else f"last {self.last} evaluations, averaged"
 
 
-FINAL = Scoring()
+FINAL: Scoring = Scoring()
 
 
 class RunResult:
@@ -95,6 +96,14 @@ class RunResult:
         steps = [max(returns, key=returns.__getitem__)] if scoring.best else sorted(returns)[-scoring.last :]
         values = self.curves.get(metric, {})
         return statistics.mean(values[step] for step in steps) if values.keys() >= set(steps) else None
+
+    def online_returns(self) -> dict[int, tuple[float, float]]:
+        """By update, the environment steps so far and the return. A fine-tuned run starts at its offline score."""
+        parent = self.run.record.parent
+        start = {0: (0.0, parent.mean_return)} if parent and parent.mean_return is not None else {}
+        steps = self.curves.get(ENV_STEPS, {})
+        returns = self.curves.get(RETURN, {})
+        return start | {update: (steps[update], returns[update]) for update in returns if update in steps}
 
     def why_no_score(self) -> str:
         if not self.finished:

@@ -105,7 +105,7 @@ def _figure_files(tables: Tables, folder: Path, against: str | None) -> Files:
         raise OfflineRLError("There are no figures to draw, since no run has been evaluated. Leave out --figures.")
     if against:
         charts |= ablation.ablation_charts(tables.results, against, tables.normalised)
-    for pattern in ("against*.pdf", "aggregates.pdf", "profiles.pdf", "curves*.pdf"):
+    for pattern in ("against*.pdf", "aggregates.pdf", "profiles.pdf", "curves*.pdf", "online*.pdf"):
         for path in folder.glob(pattern):
             if path.stem not in charts:
                 warn(f"These runs give no such figure as {path}, so it is from something else.")

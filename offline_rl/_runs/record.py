@@ -44,6 +44,8 @@ class Parent(Record):
     settings: dict[str, Any]
     unused: tuple[str, ...] = ()
     automatic: tuple[str, ...] = ()
+    mean_return: float | None = None
+    """Its score at that update, if it was evaluated then as this run is."""
     parent: "Parent | None" = None
 
 

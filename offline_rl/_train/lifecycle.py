@@ -1,6 +1,7 @@
 """Making a run, a fine-tuning of one, or a longer one. Each is checked in full before anything is written."""
 
 import contextlib
+import math
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -97,6 +98,7 @@ def create_finetuning(
         settings=earlier.model_dump(mode="json"),
         unused=parent.record.unused,
         automatic=tuple(chosen),
+        mean_return=_return_at(parent, record["step"], settings),
         parent=parent.record.parent,
     )
     path = out or new_run_path(settings, "finetuned-")
@@ -114,6 +116,13 @@ def create_finetuning(
         tuned |= {f"start.{key}": value for key, value in named.tuned.items()}
         write_method(run, named.model_copy(update={"name": f"{named.name}+finetune", "tuned": tuned}))
     return run
+
+
+def _return_at(run: Run, step: int, protocol: Settings) -> float | None:
+    if (run.settings.eval_episodes, run.settings.eval_seed) != (protocol.eval_episodes, protocol.eval_seed):
+        return None
+    value = next((row.get("eval/return") for row in run.metrics.read() if row["step"] == step), None)
+    return value if isinstance(value, int | float) and math.isfinite(value) else None
 
 
 def create_finetunings(

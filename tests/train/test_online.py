@@ -9,7 +9,9 @@ import torch
 
 import offline_rl
 from offline_rl._replay.online_buffer import saved_steps
+from offline_rl._report.figures import learning_curves
 from offline_rl._report.provenance import reproducing_command
+from offline_rl._report.results import Results
 from offline_rl._runs.run import Run
 from offline_rl._settings.resolve import resolve
 from offline_rl._sources.fetch import fetch
@@ -210,6 +212,12 @@ def test_sweep_is_fine_tuned_whole_or_not_at_all_and_stays_one_method(cli):
     assert outcome(Path("alone")) == outcome(Path("runs-finetuned/a/1"))
     assert [score.method for score in offline_rl.report("runs-finetuned", out=()).scores] == ["iql+finetune (auto)"] * 2
     cli(*command).refused("resume")
+
+    charts = learning_curves(Results([Path("runs/a/0"), Path("runs-finetuned/a/0")]), normalised=False)
+    returns = [Run.open(Path(name, "a/0")).metrics.read()[-1]["eval/return"] for name in ("runs", "runs-finetuned")]
+    (axes,) = charts["online"].figure.axes
+    assert axes.get_xlabel() == "Environment steps"
+    assert axes.lines[-1].get_xydata().tolist() == [[0, returns[0]], [5 + 3, returns[1]]]
 
 
 @pytest.mark.slow
