@@ -104,6 +104,18 @@ idql:
   normalize_observations: true
   candidates: 16
   target_update_rate: 0.05
+mobile:
+  eval_every: 1000
+  hidden_width: 64
+  batch_size: 256
+  normalize_observations: true
+  target_update_rate: 0.05
+  models: 3
+  model_width: 64
+  model_layers: 2
+  model_steps: 3000
+  generated_size: 20000
+  penalty_samples: 1
 gcbc:
   steps: 10000
   eval_every: 2500

@@ -82,6 +82,6 @@ def _watch_losses(algorithm: CriticAlgorithm, rows: Rows, use: BatchUse) -> None
     batch = as_tensordict(annotated(algorithm, rows, random))
     use.replaced = use.replaced_before_td_target = not torch.equal(batch["next", "reward"], rewards)
     with torch.enable_grad():
-        losses = algorithm.losses(batch, algorithm.draw_noise(batch, random))
+        losses = algorithm.losses(batch, algorithm._noise_for(batch, random))
         parts = [losses] if isinstance(losses, tuple) else list(losses)
     use.skips_trust_region &= not any("clone_loss" in part[0] for part in parts)

@@ -11,8 +11,10 @@ from offline_rl._auto.batch_use import BatchUse
 from offline_rl._auto.survey import Survey
 from offline_rl._settings.registry import RegisteredAlgorithm
 from offline_rl._settings.resolve import preset_values
+from offline_rl.algorithms.base import overrides_relabelling
 
 STEPS_PER_ROOT_ROW = 30
+MODEL_STEPS_PER_ROOT_ROW = 30
 FEWEST_STEPS = 4000
 MOST_STEPS = 30_000
 MOST_WIDE_STEPS = 15_000
@@ -74,10 +76,21 @@ def choices_for(entry: RegisteredAlgorithm, survey: Survey, given: dict[str, Any
             _light_penalty(survey),
             _caution(survey),
         ]
+    if entry.family == "mobile":
+        choices = _with(choices, _model(survey, given.get("steps", MOST_STEPS)))
+    if overrides_relabelling(entry.algorithm):
+        reason = "The rewards are known only once they have been relabelled."
+        choices = _with(choices, Choice({"reward_zero": 0, "reward_scale": "auto"}, reason))
     steps = given.get("steps", choices[0].values["steps"])
     choices[0].values.update(log_every=max(steps // 20, 1), eval_every=max(steps // 4, FEWEST_STEPS // 4))
     kept = (Choice({key: value for key, value in values.items() if key in keys}, reason) for values, reason in choices)
     return [choice for choice in kept if choice.values]
+
+
+def _with(choices: list[Choice], later: Choice) -> list[Choice]:
+    """The later choice takes over any keys that it shares with the others."""
+    kept = ({key: value for key, value in values.items() if key not in later.values} for values, _ in choices)
+    return [*map(Choice, kept, (choice.reason for choice in choices)), later]
 
 
 def _open_keys(entry: RegisteredAlgorithm, discrete: bool) -> set[str]:
@@ -196,6 +209,15 @@ def _distance_from_log(survey: Survey, has_trust_region: bool, in_sample: bool) 
     if has_trust_region:
         return Choice(values, f"{reason}. The actor imitates the better ones, and moves their actions uphill on Q.")
     return Choice(values, f"{reason}, which sets how far to leave the log.")
+
+
+def _model(survey: Survey, most_steps: int) -> Choice:
+    """A short trial gets as short a fit."""
+    steps = min(max(round(MODEL_STEPS_PER_ROOT_ROW * math.sqrt(survey.transitions), -3), FEWEST_STEPS), MOST_STEPS)
+    steps = min(steps, most_steps)
+    values: dict[str, Any] = {"models": 4, "model_width": 128, "model_layers": 3, "model_steps": int(steps)}
+    values |= {"model_learning_rate": 3e-3, "penalty_samples": 1, "generated_size": 50_000, "n_step": 1}
+    return Choice(values, "A smaller model is fitted in minutes, and one sample of it shows where its members differ.")
 
 
 def _caution(survey: Survey) -> Choice:

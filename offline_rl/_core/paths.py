@@ -13,6 +13,10 @@ def home() -> Path:
     return _from_variable("OFFLINE_RL_HOME") or platformdirs.user_data_path("offline-rl", appauthor=False)
 
 
+def phases_folder() -> Path:
+    return home() / "phases"
+
+
 def minari_home() -> Path:
     return _from_variable("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets"
 

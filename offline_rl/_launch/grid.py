@@ -12,7 +12,7 @@ from offline_rl._auto.preset import resolve_on_data
 from offline_rl._core.console import note, warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._runs.methods import NamedMethod
-from offline_rl._runs.run import short_name
+from offline_rl._runs.run import Run, short_name
 from offline_rl._settings.registry import BUILT_IN, RegisteredAlgorithm, find_algorithm
 from offline_rl._settings.resolve import AUTO, PUBLISHED, resolve
 from offline_rl._settings.schema import OPERATIONAL, Settings, as_text
@@ -28,6 +28,9 @@ class RunSpec(NamedTuple):
     method: NamedMethod | None = None
     automatic: tuple[str, ...] = ()
     """The settings whose values the preset `auto` chose."""
+    finetuning: Mapping[str, Any] | None = None
+    """In a study, the settings of the fine-tuning that follows this run; or, with `parent`, that this run is."""
+    parent: Run | None = None
 
 
 def expand(

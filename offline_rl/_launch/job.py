@@ -16,6 +16,7 @@ import submitit
 
 from offline_rl._core.console import note, warn
 from offline_rl._core.errors import OfflineRLError, first_line
+from offline_rl._core.paths import phases_folder
 from offline_rl._core.process import usable_cores
 from offline_rl._core.signals import stop_requests
 from offline_rl._launch import scheduler
@@ -39,7 +40,7 @@ def run_job(paths: list[str], home: str, stage_to: str | None) -> None:
         cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1)
         job_id = submitit.JobEnvironment().job_id
         runs = [Run.open(Path(path)) for path in paths]
-        steps_before = {run: run.status().step for run in runs}
+        progress_before = {run: _progress(run) for run in runs}
         for run in runs:
             record = JobRecord.of(run)
             if record and record.script and not record.job_id:  # The submission was killed before it could.
@@ -51,7 +52,7 @@ def run_job(paths: list[str], home: str, stage_to: str | None) -> None:
 
         if stop.cause == signal.SIGUSR2:  # The time limit is near.
             for run in filter(is_wanted, runs):
-                _count_stall(run, stalled=run.status().step <= steps_before[run])
+                _count_stall(run, stalled=_progress(run) <= progress_before[run])
         if stop.cause and any(map(is_wanted, runs)):
             _requeue_unless_cancelled(job_id)
             # Returning would tell submitit that the job is done, and SLURM that it need not run again.
@@ -60,10 +61,17 @@ def run_job(paths: list[str], home: str, stage_to: str | None) -> None:
             sys.exit(1)
 
 
+def _progress(run: Run) -> tuple[int, int]:
+    """Until its first update, a run advances in its phases."""
+    return run.status().step, len({(row["phase"], row["step"]) for row in run.phases.read()})
+
+
 def _stage(runs: Sequence[Run], stage_to: str, cleanup: contextlib.ExitStack) -> dict[str, str]:
     """Copy the stores to the node's own disk. Returns the variables that point workers at the copy."""
     try:
         local = cleanup.enter_context(tempfile.TemporaryDirectory("", "offline-rl-", os.path.expandvars(stage_to)))
+        phases_folder().mkdir(exist_ok=True)
+        Path(local, phases_folder().name).symlink_to(phases_folder())  # They must outlive the job.
         for dataset_id in {run.record.dataset.dataset_id for run in runs if run.record.dataset.episodes}:
             shared = fetch(dataset_id).path
             copy = shutil.copytree(shared, Path(local, "stores", shared.name))

@@ -41,12 +41,12 @@ class PlannedRun:
         return not self.active and (self.state != "finished" or self.falls_short)
 
 
-def runs_in(folder: Path) -> list[Run]:
-    """A fine-tuned run is left out: it is not the run that its settings would give."""
+def runs_in(folder: Path, finetuned: bool = False) -> list[Run]:
+    """Those that were fine-tuned, or the others. A fine-tuned run is not the run that its settings alone would give."""
     if is_run(folder) or folder.is_file():
         raise OfflineRLError(f"{folder} is a single run or a file, not a sweep's folder. Choose another --out.")
     runs = [Run.open(path) for path in sorted(folder.glob("*")) if is_run(path)]
-    return [run for run in runs if not run.record.parent]
+    return [run for run in runs if bool(run.record.parent) == finetuned]
 
 
 def current_settings(run: Run) -> Settings:
@@ -96,13 +96,15 @@ def _with_earlier_choices(specs: Sequence[RunSpec], runs: Sequence[Run]) -> list
 
 def _matches(specs: Sequence[RunSpec], runs: Sequence[Run]) -> list[Run | None]:
     names = [spec.method.name if spec.method else None for spec in specs]
-    keys = [identity(spec.settings, ignoring=["steps"]) for spec in specs]
+    starts = [(spec.parent.record.id, spec.parent.settings.steps) if spec.parent else None for spec in specs]
+    keys = [(identity(spec.settings, ignoring=["steps"]), start) for spec, start in zip(specs, starts, strict=True)]
     length_counts = collections.Counter(zip(names, keys, strict=True))
     run_names = {run: method_name(run) for run in runs}
     wanted_names = set(names) - {None}
     free = collections.defaultdict(list)
     for run in sorted(runs, key=lambda run: (-run.settings.steps, not run.is_finished())):
-        free[identity(current_settings(run), ignoring=["steps"])].append(run)
+        start = (run.record.parent.id, run.record.parent.step) if run.record.parent else None
+        free[identity(current_settings(run), ignoring=["steps"]), start].append(run)
 
     matches: list[Run | None] = [None] * len(specs)
     # A method's own runs come first. It may then take over those that no other method of the study claims.

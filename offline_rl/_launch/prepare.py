@@ -22,6 +22,7 @@ from offline_rl._settings.registry import entry_of
 from offline_rl._settings.schema import OPERATIONAL
 from offline_rl._settings.user_code import record_consent, require_not_importing
 from offline_rl._store.store import Store, store_path
+from offline_rl._train.lifecycle import finetuning_settings, require_explorable, start_finetuning
 from offline_rl._train.requirements import manifest_of, origin_of, require_trainable, warn_of_faults
 
 # The files of a run that starting it again may change.
@@ -30,7 +31,7 @@ _CHANGED_BY_A_START = ("run.json", "config.yaml", "status.json", "job.json", "ca
 
 def preview(specs: Sequence[RunSpec], folder: Path) -> list[PlannedRun]:
     """The plan, with the checks that need no fetching. Writes nothing."""
-    existing = runs_in(folder)
+    existing = _runs_like(specs, folder)
     stores = {
         spec.settings.source: store_path(spec.settings.source) for spec in specs if not spec.settings.from_scratch
     }
@@ -52,7 +53,7 @@ def prepared(specs: Sequence[RunSpec], folder: Path) -> Iterator[tuple[list[Plan
     with new_folders(lock.parent), file_lock(lock), contextlib.ExitStack() as undo:
         if is_first:
             undo.callback(lock.unlink, missing_ok=True)
-        existing = runs_in(folder)
+        existing = _runs_like(specs, folder)
         by_source = {spec.settings.source: dataset for spec, dataset in zip(specs, datasets, strict=True)}
         plan = _checked_plan(specs, folder, existing, by_source)
         for run in outdated_runs(plan, existing):
@@ -63,12 +64,24 @@ def prepared(specs: Sequence[RunSpec], folder: Path) -> Iterator[tuple[list[Plan
         undo.pop_all()
 
 
+def _runs_like(specs: Sequence[RunSpec], folder: Path) -> list[Run]:
+    return runs_in(folder, finetuned=any(spec.parent for spec in specs))
+
+
+def _created(spec: RunSpec, dataset: Manifest, path: Path) -> Run:
+    if not spec.parent:
+        return Run.create(path, spec.settings, dataset, automatic=spec.automatic)
+    entry = entry_of(spec.settings)
+    _, given = finetuning_settings(entry, spec.parent.settings_as(entry.settings_class), spec.finetuning or {})
+    return start_finetuning(spec.parent, spec.settings, given, path)
+
+
 def _make_ready(planned: PlannedRun, dataset: Manifest, undo: contextlib.ExitStack) -> Run:
     spec = planned.spec
     if planned.existing:
         run = Run.open(planned.path)  # Opened afresh, so that the plan keeps the settings that it found.
     else:
-        run = Run.create(planned.path, spec.settings, dataset, automatic=spec.automatic)
+        run = _created(spec, dataset, planned.path)
         undo.callback(shutil.rmtree, planned.path, ignore_errors=True)
     if spec.method and spec.method != read_method(run):
         _restore_on_failure(run.path / "method.json", undo)
@@ -110,6 +123,9 @@ def _fetch_datasets(specs: Sequence[RunSpec]) -> list[Manifest]:
     datasets = {origin: manifest_of(settings) for origin, settings in examples.items()}
     for settings in grid:
         require_trainable(settings, datasets[origin_of(settings)])
+    for spec in specs:
+        if spec.finetuning is not None and spec.method:
+            require_explorable(spec.settings, datasets[origin_of(spec.settings)], repr(spec.method.name))
     evaluated = {origin_of(settings) for settings in grid if settings.eval_episodes}
     for origin, dataset in datasets.items():
         warn_of_faults(dataset)

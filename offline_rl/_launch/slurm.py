@@ -79,12 +79,13 @@ def submit(specs: Sequence[RunSpec], folder: Path, profile: Profile) -> tuple[li
 def _job_groups(plan: Sequence[PlannedRun], profile: Profile) -> list[list[Path]]:
     """The runs of each job. A GPU does several runs nearly as fast as one, so runs that can be batched share it."""
     starting = {planned.path: planned.spec.settings for planned in plan if planned.to_start}
+    finetuned = any(planned.spec.parent for planned in plan)
     size = profile.runs_per_job
     groups = []
     for alike in grouped(starting, lambda path: populations.shape_key(starting[path])):
         settings = starting[alike[0]]
         on_gpu = profile.gpus and settings.device != "cpu"
-        can_batch = entry_of(settings).algorithm.batchable and not populations.why_alone(settings)
+        can_batch = entry_of(settings).algorithm.batchable and not populations.why_alone(settings, finetuned)
         if on_gpu and can_batch and len(alike) >= size:  # A smaller population would leave room in its job.
             groups += populations.split(alike)
     batched = {path for group in groups for path in group}

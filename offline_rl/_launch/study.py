@@ -17,11 +17,12 @@ from offline_rl._runs.methods import NamedMethod
 from offline_rl._schema.dataset_ids import checked_id
 from offline_rl._settings.registry import SETTINGS, RegisteredAlgorithm, find_algorithm
 from offline_rl._settings.resolve import COMMAND_LINE, resolve
+from offline_rl._settings.schema import OnlineSettings, Settings
 
 FORMAT_VERSION = 2
 MAX_NAME_LENGTH = 100
-_STUDY_KEYS = ("format_version", "datasets", "seeds", "presets", "settings", "methods")
-_METHOD_KEYS = ("algorithm", "presets", "settings", "tuned")
+_STUDY_KEYS = ("format_version", "datasets", "seeds", "presets", "settings", "finetune", "methods")
+_METHOD_KEYS = ("algorithm", "presets", "settings", "tuned", "finetune")
 _NOT_SETTINGS = {"dataset": "`datasets`", "seed": "`seeds`", "algorithm": "the method's `algorithm`"}
 
 
@@ -40,6 +41,7 @@ class StudyMethod:
     entry: RegisteredAlgorithm
     layer: Layer
     tuned: dict[str, Layer]
+    finetuning: Layer | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Study:
     layer: Layer
     methods: list[StudyMethod]
     version: int
+    finetuning: Layer | None = None
 
 
 def study_path(given: object) -> Path | None:
@@ -84,6 +87,8 @@ def expand(study: Study, overrides: Mapping[str, Any], presets: Sequence[str]) -
     entries = list(dict.fromkeys(method.entry for method in study.methods))
     command_line = _layer(COMMAND_LINE, presets, {key: values[0] for key, values in choices.items()})
     grid.warn_of_absent_algorithms([*study.layer.settings, *command_line.settings], entries)
+    if study.finetuning:
+        grid.warn_of_absent_algorithms(study.finetuning.settings, entries)
     shared = _by_algorithm(study.layer, entries)
     given = _by_algorithm(command_line, entries)
 
@@ -102,11 +107,32 @@ def expand(study: Study, overrides: Mapping[str, Any], presets: Sequence[str]) -
                 method, dataset, shared[method.entry], given[method.entry], auto_by_default
             )
             named = named.model_copy(update={"position": position, "dataset_position": dataset_positions.get(dataset)})
+            finetuning = _finetuning_of(method, resolved.settings, study.finetuning, entries)
             for seed in seeds:
                 settings = resolve(method.entry, resolved.settings.model_dump() | {"seed": seed}, given="in the seeds")
                 name = grid.run_name(_folder_name(method.name) or method.entry.name, settings)
-                specs[method.name, grid.identity(settings)] = grid.RunSpec(name, settings, named, resolved.automatic)
+                spec = grid.RunSpec(name, settings, named, resolved.automatic, finetuning)
+                specs[method.name, grid.identity(settings)] = spec
+    if study.finetuning and all(spec.finetuning is None for spec in specs.values()):
+        raise OfflineRLError("No method of the study can be fine-tuned. Add one such as iql, or remove `finetune`.")
     return list(specs.values())
+
+
+def _finetuning_of(
+    method: StudyMethod, offline: Settings, shared: Layer | None, entries: Sequence[RegisteredAlgorithm]
+) -> dict[str, Any] | None:
+    """The study's stage is for every method that can be fine-tuned. The method's own values win."""
+    from offline_rl._train.lifecycle import finetuning_settings
+
+    is_able = isinstance(offline, OnlineSettings) and not offline.learns_online
+    if method.finetuning and not is_able:
+        raise OfflineRLError(f"{method.name!r} has no critic, or is online from its start. Remove its `finetune`.")
+    if not (is_able and (shared or method.finetuning)):
+        return None
+    values = dict(grid.applicable(shared.settings, method.entry, entries)) if shared else {}
+    values |= method.finetuning.settings if method.finetuning else {}
+    finetuning_settings(method.entry, offline, values)
+    return values
 
 
 def _by_algorithm(layer: Layer, entries: Sequence[RegisteredAlgorithm]) -> dict[RegisteredAlgorithm, Layer]:
@@ -160,7 +186,13 @@ def read_study(path: Path) -> Study:
     written_methods = _mapping(values["methods"], f"`methods` {origin}", key=str.strip)
     methods = [_read_method(name, written, datasets, path) for name, written in written_methods.items()]
     shared = _layer(origin, values.get("presets"), values.get("settings"))
-    return Study(datasets, seeds, shared, methods, version=int(version))
+    return Study(datasets, seeds, shared, methods, int(version), _read_finetuning(values, origin))
+
+
+def _read_finetuning(values: Mapping[str, Any], origin: str) -> Layer | None:
+    if "finetune" not in values:
+        return None
+    return _layer(f"in `finetune` {origin}", None, _mapping(values["finetune"], f"`finetune` {origin}"))
 
 
 def _read_method(name: str, written: Any, datasets: Sequence[str], path: Path) -> StudyMethod:
@@ -193,7 +225,8 @@ def _read_method(name: str, written: Any, datasets: Sequence[str], path: Path) -
         settings = _mapping(tuning, f"`tuned` {where}")
         presets = settings.pop("presets", None)
         tuned[dataset] = _layer(where, presets, settings)
-    method = StudyMethod(name, entry, _layer(origin, values.get("presets"), values.get("settings")), tuned)
+    layer = _layer(origin, values.get("presets"), values.get("settings"))
+    method = StudyMethod(name, entry, layer, tuned, _read_finetuning(values, origin))
     for layer in (method.layer, *tuned.values()):
         for key in layer.settings:
             if key.partition(".")[0] in SETTINGS:

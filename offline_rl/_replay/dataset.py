@@ -30,6 +30,7 @@ class TrainingData:
 
     def __init__(self, store: Store, settings: Settings, held_out_count: int, legacy: bool = False) -> None:
         """`legacy` is the run's `legacy_preprocessing`."""
+        self.store = store
         columns = Columns.of(store)
         held_out = held_out_mask(store, held_out_count, by_hash=legacy)
         trained_on = _best_mask(store, ~held_out, settings.group(OfflineSettings).best_fraction, by_hash=legacy)

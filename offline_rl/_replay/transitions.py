@@ -94,13 +94,19 @@ class Transitions:
     """Samplers choose *positions* below `count`, which stand for the rows that may be trained on."""
 
     def __init__(
-        self, columns: Columns, scalers: Scalers, options: BatchOptions, allowed: Tensor | None = None
+        self,
+        columns: Columns,
+        scalers: Scalers,
+        options: BatchOptions,
+        allowed: Tensor | None = None,
+        running_weight: Tensor | None = None,
     ) -> None:
-        """`allowed` None is every row."""
+        """`allowed` None is every row. `running_weight` sums the positions' weights, if they have any."""
         self.columns = columns
         self.scalers = scalers
         self.options = options
         self.allowed = allowed
+        self.running_weight = running_weight
         self._prepared: dict[Any, Any] = {}
 
     def with_options(self, options: BatchOptions) -> "Transitions":
@@ -110,8 +116,8 @@ class Transitions:
         return other
 
     def on(self, device: torch.device) -> "Transitions":
-        allowed = None if self.allowed is None else self.allowed.to(device)
-        return Transitions(self.columns.on(device), self.scalers.on(device), self.options, allowed)
+        choice = (None if tensor is None else tensor.to(device) for tensor in (self.allowed, self.running_weight))
+        return Transitions(self.columns.on(device), self.scalers.on(device), self.options, *choice)
 
     @property
     def count(self) -> int:
@@ -124,8 +130,12 @@ class Transitions:
         return rows if self.allowed is None else torch.searchsorted(self.allowed, rows.contiguous())
 
     def sample(self, size: int, random: Random) -> Rows:
-        """Uniformly, with replacement."""
-        return self.batch(self.rows_at(random.integers(self.count, size)), random)
+        """With replacement, and uniformly unless the rows have weights."""
+        if self.running_weight is None:
+            positions = random.integers(self.count, size)
+        else:
+            positions = torch.searchsorted(self.running_weight, random.precise_uniform(size) * self.running_weight[-1])
+        return self.batch(self.rows_at(positions), random)
 
     def batch(self, rows: Tensor, random: Random | None = None) -> Rows:
         """rows [B], or [members, B] in a population. Without `random`, images are not shifted."""

@@ -1,9 +1,10 @@
 """The report's sections on what was run: settings, datasets, and the command that reproduces each run."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from offline_rl._core.lists import grouped
 from offline_rl._report.blocks import NOTHING, Block, Heading, Table, Text, number
 from offline_rl._report.methods import Method, RunResult, differing, without
 from offline_rl._report.results import Results
@@ -86,10 +87,10 @@ def runs(results: Results) -> Iterator[Block]:
     rows = []
     for run in results.runs:
         score = number(run.score(results.scoring))
-        rows.append([results.name_of(run.run.path), _state(run, results), score, reproducing_command(run.run)])
-    rows += [[results.name_of(folder), "cannot be read; left out", NOTHING, ""] for folder in results.damaged]
+        rows.append([results.name_of(run.run.path), _state(run, results), score])
+    rows += [[results.name_of(folder), "cannot be read; left out", NOTHING] for folder in results.damaged]
     yield Heading("Runs")
-    yield Table(["Run", "State", "Score", "Command that reproduces it"], rows, [2], code_columns=[3])
+    yield Table(["Run", "State", "Score"], rows, [2])
     for setup in sorted({_setup(attempt) for run in results.runs for attempt in run.attempts}):
         yield Text(f"Trained on {setup}.")
     codes = {code.digest: code for code in (run.run.record.code for run in results.runs) if code}
@@ -98,6 +99,45 @@ def runs(results: Results) -> Iterator[Block]:
         if code.git_commit:
             text += f", at git commit {code.git_commit[:12]}"
         yield Text(f"{text} with changes." if code.git_dirty else f"{text}.")
+
+
+def commands(results: Results) -> Iterator[Block]:
+    """One command stands for all the runs of a method that differ only in their seed and their dataset."""
+    rows = []
+    for method in results.methods:
+        runs = [result.run for result in method.runs]
+        for alike in grouped(runs, _all_but_seed_and_dataset):
+            by_dataset = grouped(alike, lambda run: run.settings.source)
+            for same_seeds in grouped(by_dataset, _seeds_of):
+                rows.append([method.label, _command_of_grid(same_seeds)])
+    yield Heading("Appendix: commands that reproduce the runs")
+    yield Table(["Method", "Command"], rows, code_columns=[1])
+
+
+def _all_but_seed_and_dataset(run: Run) -> str:
+    """A run in several stages has a command of its own, and so has one with a list, whose commas would make a grid."""
+    values = without([*OPERATIONAL, "seed", "dataset"], run.settings.model_dump())
+    is_alone = run.record.parent or run.extensions or any("," in as_text(value) for value in values.values())
+    return run.record.id if is_alone else repr(values)
+
+
+def _seeds_of(runs: Sequence[Run]) -> str:
+    seeds = sorted({run.settings.seed for run in runs})
+    is_range = len(seeds) > 2 and seeds[-1] - seeds[0] == len(seeds) - 1
+    return f"{seeds[0]}-{seeds[-1]}" if is_range else ",".join(map(str, seeds))
+
+
+def _command_of_grid(by_dataset: Sequence[Sequence[Run]]) -> str:
+    first = by_dataset[0][0]
+    seeds = _seeds_of(by_dataset[0])
+    if len(by_dataset) == 1 and seeds.isdigit():
+        return reproducing_command(first)
+    ((_, algorithm, flag, _, *words),) = _stages(first, first.settings.model_dump(), None, None)
+    place = words.index("--seed")
+    words[place : place + 2] = ["--seeds", seeds]
+    sources = ",".join(runs[0].settings.source for runs in by_dataset)
+    source = [flag, sources] if flag == "--dataset" else [f"env={sources}"]
+    return shlex.join(["offline-rl", "submit", algorithm, "--local", *source, *words])
 
 
 def _state(run: RunResult, results: Results) -> str:

@@ -48,6 +48,7 @@ def document(tables: Tables, title: str, against: str | None = None) -> list[Blo
         *provenance.settings(results),
         *provenance.datasets(results),
         *provenance.runs(results),
+        *provenance.commands(results),
     ]
     # The warnings are gathered last, since a section may meet a damaged file.
     warnings = [Text(warning, warning=True) for warning in results.warnings()]

@@ -37,6 +37,8 @@ def _of_values(run: Run, rows: Sequence[Row]) -> str | None:
     values = [row["train/q"] for row in rows if isinstance(row.get("train/q"), float)]
     if not (values and attempts and dataset.episodes) or run.is_online or rows[-1]["step"] < FEWEST_UPDATES:
         return None
+    if run.labels_path.exists():  # Its rewards are not the logged ones.
+        return None
     scale = attempts[-1].get("reward_scale", 1)
     horizon = 1 / max(1 - settings.discount, 1 / dataset.steps)
     zero = settings.reward_zero * dataset.steps / dataset.episodes

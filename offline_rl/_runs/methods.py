@@ -1,5 +1,6 @@
 """The name that a study gave to a run's method. Runs that no study made have none."""
 
+from collections.abc import Collection
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -30,6 +31,13 @@ def read_method(run: Run) -> NamedMethod | None:
 
 def write_method(run: Run, method: NamedMethod) -> None:
     write_json(run.path / FILE_NAME, {"format_version": FORMAT_VERSION} | method.model_dump())
+
+
+def finetuned_method(named: NamedMethod, given: Collection[str]) -> NamedMethod:
+    """`given` are the settings that fine-tuning does not inherit."""
+    tuned = {key: value for key, value in named.tuned.items() if key not in given}
+    tuned |= {f"start.{key}": value for key, value in named.tuned.items()}
+    return named.model_copy(update={"name": f"{named.name}+finetune", "tuned": tuned})
 
 
 def forget_method(run: Run) -> None:

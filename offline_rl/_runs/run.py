@@ -175,6 +175,14 @@ class Run:
         return RowFile(self.path / "metrics.jsonl")
 
     @property
+    def phases(self) -> RowFile:
+        return RowFile(self.path / "phases.jsonl", required=("phase",))
+
+    @property
+    def labels_path(self) -> Path:
+        return self.path / "labels.safetensors"
+
+    @property
     def timing(self) -> RowFile:
         return RowFile(self.path / "timing.jsonl")
 

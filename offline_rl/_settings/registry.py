@@ -102,7 +102,7 @@ def recorded_algorithm(name: str, code: Code | None, copy: Path) -> RegisteredAl
 @functools.cache
 def _built_in(name: str) -> RegisteredAlgorithm:
     algorithm = getattr(importlib.import_module("offline_rl.algorithms"), BUILT_IN[name])
-    return RegisteredAlgorithm(name, algorithm, _declared_settings(algorithm))
+    return RegisteredAlgorithm(name, algorithm, declared_settings(algorithm))
 
 
 def _built_in_name(algorithm: type) -> str | None:
@@ -129,7 +129,7 @@ def _register(name: str, loaded: LoadedCode) -> RegisteredAlgorithm:
     known = _loaded.get((name, loaded.code.digest))
     if known and known.algorithm is loaded.algorithm and known.code == loaded.code:
         return known
-    declared = _declared_settings(loaded.algorithm)
+    declared = declared_settings(loaded.algorithm)
     if not issubclass(declared, OfflineSettings | ScratchSettings):
         raise OfflineRLError(
             f"{name} does not say which settings it has. Give the class a line such as `settings: MySettings`, where "
@@ -155,7 +155,7 @@ def _require_algorithm(value: Any, reference: str) -> None:
         raise OfflineRLError(f"{reference} is not a subclass of offline_rl.algorithms.Algorithm. Name one that is.")
 
 
-def _declared_settings(algorithm: type) -> type[Settings]:
+def declared_settings(algorithm: type) -> type[Settings]:
     """The class that the nearest `settings: ...` annotation names."""
     owner = next(parent for parent in algorithm.__mro__ if "settings" in inspect.get_annotations(parent))
     declared = inspect.get_annotations(owner)["settings"]

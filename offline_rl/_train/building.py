@@ -14,6 +14,7 @@ from torch import Tensor
 
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.files import sha256_of
+from offline_rl._core.random import Stream
 from offline_rl._core.tensor_files import DamagedFile, load_tensors, with_prefix
 from offline_rl._policy import files
 from offline_rl._policy.guard import Guard, load_guard
@@ -27,6 +28,7 @@ from offline_rl._settings.registry import RegisteredAlgorithm, find_algorithm
 from offline_rl._settings.resolve import resolve
 from offline_rl._settings.schema import Settings
 from offline_rl._settings.user_code import has_consent
+from offline_rl._train.relabelling import Labels
 from offline_rl._train.requirements import held_out_episodes, store_of
 from offline_rl.algorithms.base import Algorithm, form_for
 from offline_rl.nets import Actor, Spaces
@@ -211,7 +213,9 @@ def saved_algorithm(run: Run, algorithm: type | None = None) -> LoadedAlgorithm:
     files.load_weights(trained, with_prefix("algorithm.", tensors))
     trained.requires_grad_(False).eval()
     policy = PolicyModule(trained.actor, last_policy.scalers, trained.action_limits)
-    options = BatchOptions.of(settings, run.record.dataset, trained.needs)
+    trained.random = Stream(0).at(0)
+    dataset = Labels.load(run.labels_path).manifest(run.record.dataset) if trained.relabels else run.record.dataset
+    options = BatchOptions.of(settings, dataset, trained.needs)
     return LoadedAlgorithm(trained, policy, record["step"], options.reward_scale, options.reward_shift)
 
 

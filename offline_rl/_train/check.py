@@ -30,6 +30,7 @@ from offline_rl._settings.schema import CriticSettings, Settings
 from offline_rl._train.building import build_algorithm, is_in_library
 from offline_rl._train.device import CPU
 from offline_rl._train.population import places_of_weights, substituted
+from offline_rl._train.relabelling import relabel
 from offline_rl._train.rewinding import global_generators, plain_attributes
 from offline_rl._train.updater import Updater
 from offline_rl.algorithms.base import Algorithm, DataSummary, annotated, form_for
@@ -77,7 +78,7 @@ def users_mistake(error: Exception) -> OfflineRLError | None:
         return None
     fix = "Put that right, and train again. OFFLINE_RL_TRACEBACK=1 shows the whole traceback."
     if isinstance(error, AttributeError) and hasattr(Random, error.name or ""):
-        fix = "`noise` is whatever `draw_noise` returns. Override that too, and draw from its `random` there."
+        fix = "`noise` is whatever `draw_noise` returns. Draw from `self.random`."
     mistake = OfflineRLError(f"{names[0]} failed{_where(error)}: {type(error).__name__}: {first_line(error)}. {fix}")
     mistake.__cause__ = error
     return mistake
@@ -122,7 +123,8 @@ class Trial:
         needs = with_fields_for(settings, self.algorithm.needs)
         n_step = needs.chunk if needs.chunk > 1 else settings.group(CriticSettings).n_step
         options = BatchOptions(settings.discount, n_step=n_step, longest_n_step=n_step, spec=needs)
-        pools = [Pool(Transitions(columns, scalers, options), settings.batch_size, ROWS)]
+        self.transitions = Transitions(columns, scalers, options)
+        pools = [Pool(self.transitions, settings.batch_size, ROWS)]
         self._sampler = RememberingSampler(pools, needs) if needs.remembers_rows else UniformSampler(pools)
 
     def batch(self, number: int) -> dict[str, Tensor]:
@@ -160,7 +162,7 @@ def _mistakes(entry: RegisteredAlgorithm, settings: Settings, discrete: bool) ->
         traces[variant].add(tuple(operations.seen))
 
     unsaved = [
-        f"It draws from {name}, which a checkpoint does not hold. Use `noise`, or torch's own functions."
+        f"It draws from {name}, which a checkpoint does not hold. Use `self.random`, or torch's own functions."
         for name, state in global_generators().items()
         if state != generators[name]
     ]
@@ -181,9 +183,19 @@ def _mistakes(entry: RegisteredAlgorithm, settings: Settings, discrete: bool) ->
     if not unsaved and any(len(different) > 1 for different in traces.values()):
         yield "Its operations differ between updates, which a CUDA graph cannot follow. Use `self.every(n)`."
     yield from _untrained(trial, start)
+    for phase in trial.algorithm._phases:
+        yield from _mistakes_of_phase(phase, discrete)
+    if trial.algorithm.relabels:
+        relabel(trial.algorithm, trial.transitions, seed=0)
     fault = _device_fault(Trial(entry, settings, discrete, FAKE_DEVICE)) or _vmap_fault(trial)
     if fault:
         yield fault
+
+
+def _mistakes_of_phase(phase: Algorithm, discrete: bool) -> Iterator[str]:
+    kind = type(phase)
+    entry = RegisteredAlgorithm(kind.__name__, kind, type(phase.settings))
+    return (f"In the phase {entry.name}: {mistake}" for mistake in _mistakes(entry, phase.settings, discrete))
 
 
 def _ends_alike(resumed: Trial, end: Mapping[str, Tensor]) -> bool:
@@ -263,7 +275,8 @@ def _vmap_fault(trial: Trial) -> str | None:
     except Exception as error:
         reason = first_line(error).partition(". ")[0]
         return (
-            f"Its seeds cannot train as a population{_where(error)}: {reason}. Use `noise`, or set `batchable = False`."
+            f"Its seeds cannot train as a population{_where(error)}: {reason}. Use `self.random`, or set "
+            "`batchable = False`."
         )
     return None
 

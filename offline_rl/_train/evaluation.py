@@ -103,6 +103,7 @@ def _predicted_value(subject: Subject, result: Evaluation) -> Tensor | None:
     memory = {name: tensor.to(policy.device) for name, tensor in policy.actor.initial_state(count).items()}
     no_reward = torch.zeros(count, device=policy.device)
     actions, _ = policy.actor.step(starts, no_reward, memory, Stream(0, policy.device).at(0), False)
+    subject.algorithm.random = Stream(0, policy.device).at(1)
     return subject.algorithm.predicted_value(starts, actions)
 
 
@@ -132,8 +133,9 @@ def validation_errors(learner: Learner) -> Row:
         parts = []
         for number, block in enumerate(rows.split(math.ceil(STEPS_AT_ONCE / steps_a_row))):
             batch = as_tensordict(learner.on_device(data.batch(block)))
+            learner.algorithm.random = Stream(0, learner.device).at(number)
             with evaluation_mode(learner.algorithm):
-                parts.append(learner.algorithm.validation_errors(batch, Stream(0, learner.device).at(number)))
+                parts.append(learner.algorithm.validation_errors(batch, learner.algorithm.random))
         errors |= {f"{split}/{name}": torch.cat([part[name] for part in parts]).mean().item() for name in parts[0]}
     return errors
 
@@ -150,9 +152,8 @@ def save_model_predictions(learner: Learner, can_play: bool, check_stop: Callabl
         return
     with evaluation_mode(algorithm):
         rows, which = _episode(learner, can_play, check_stop)
-        pairs = algorithm.predictions_for_report(
-            as_tensordict(learner.on_device(rows)), Stream(0, learner.device).at(0)
-        )
+        algorithm.random = Stream(0, learner.device).at(0)
+        pairs = algorithm.predictions_for_report(as_tensordict(learner.on_device(rows)), algorithm.random)
     series = {name: _series(*pair) for name, pair in pairs.items() if pair[1].dim() == 1}
     frames = {name: _frames(*pair) for name, pair in pairs.items() if pair[1].dim() > 1}
     write_predictions(learner.run, Predictions(step=learner.step, episode=which, series=series, frames=frames))

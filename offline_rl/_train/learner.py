@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from offline_rl._core.batch import Rows
+from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Random, Stream
 from offline_rl._core.tensor_files import with_prefix
 from offline_rl._envs.agents import evaluation_mode
@@ -17,14 +18,18 @@ from offline_rl._replay.online_buffer import OnlineBuffer
 from offline_rl._replay.sampling import Pool, PrioritisedSampler, RememberingSampler, UniformSampler
 from offline_rl._replay.transitions import MOST_VALUES_AHEAD, BatchOptions
 from offline_rl._runs.run import Run
+from offline_rl._schema.manifest import Manifest
 from offline_rl._settings.limits import amounts_of
+from offline_rl._settings.populations import why_alone
 from offline_rl._settings.registry import RegisteredAlgorithm
-from offline_rl._settings.schema import CriticSettings, OnlineSettings
+from offline_rl._settings.schema import CriticSettings, OnlineSettings, Settings
 from offline_rl._train.building import Seeds, build_algorithm
 from offline_rl._train.compiled.engine import Engine
 from offline_rl._train.cuda_graphs import Graphs
+from offline_rl._train.device import CPU
 from offline_rl._train.online import Explorer, env_steps_before, most_env_steps
 from offline_rl._train.prioritised import scores_of, td_rows
+from offline_rl._train.relabelling import Labels
 from offline_rl._train.updater import Updater
 from offline_rl.algorithms.base import CriticAlgorithm, DataSummary, annotated
 
@@ -34,9 +39,18 @@ MOST_BATCHES_AHEAD = 64
 class Learner:
     """Batches are built on the host, whatever the algorithm's device."""
 
-    def __init__(self, run: Run, entry: RegisteredAlgorithm, data: TrainingData | None, device: torch.device) -> None:
+    def __init__(
+        self,
+        run: Run,
+        entry: RegisteredAlgorithm,
+        data: TrainingData | None,
+        device: torch.device,
+        phase: Settings | None = None,
+    ) -> None:
+        """With `phase`, it trains one of the run's phases, which has those settings."""
         dataset = run.record.dataset
-        settings = run.settings_as(entry.settings_class)
+        settings = phase or run.settings_as(entry.settings_class)
+        self.is_online = run.is_online and not phase
         self.run = run
         self.entry = entry
         self.settings = settings
@@ -54,21 +68,17 @@ class Learner:
             limits.distance.copy_(
                 on_device.actions.in_half_ranges(amounts_of(settings, "max_action_distance", dataset))
             )
-        if data:
-            scaler = on_device.observations
-            with torch.no_grad():
-                self.algorithm.fit_to_data(
-                    DataSummary(dataset.returns.min, dataset.returns.max, scaler.mean, scaler.std)
-                )
+        if data and not self.needs_preparing:
+            self._fit_to(dataset)
         self.updater = Updater(self.algorithm, Stream(self.seeds.noise, device))
         self.engine = Engine(self.updater)
         self.graphs = Graphs(device, self.updater.state)
 
-        self.options = BatchOptions.of(settings, dataset, self.algorithm.needs, run.is_online)
+        self.options = BatchOptions.of(settings, dataset, self.algorithm.needs, self.is_online)
         self.data = data.transitions.with_options(self.options) if data else None
         self.guard = data.guard if data else None
         self.held_out = data.held_out if data else None
-        self.explorer = self._explorer(cast(OnlineSettings, settings)) if run.is_online else None
+        self.explorer = self._explorer(cast(OnlineSettings, settings)) if self.is_online else None
         self.sampler = self._sampler()
         self.row_stream = Stream(self.seeds.rows)
         self._annotation_stream = Stream(self.seeds.acting + 1, device)
@@ -78,6 +88,31 @@ class Learner:
             values = settings.batch_size * self.options.spec.length * self.policy.spaces.observation_size
             self._batches_at_once = min(MOST_VALUES_AHEAD // values, MOST_BATCHES_AHEAD)
         self._drawn: dict[int, Rows] = {}
+
+    @property
+    def needs_preparing(self) -> bool:
+        """Whether it has phases or labels, which must be made before `meet_data` and any update."""
+        return bool(self.algorithm._phases) or self.algorithm.relabels
+
+    def meet_data(self, labels: Labels | None) -> None:
+        dataset = self.run.record.dataset
+        if labels and self.data:
+            dataset = labels.manifest(dataset)
+            self.options = BatchOptions.of(self.settings, dataset, self.algorithm.needs)
+            self.data = labels.transitions(self.data, self.options)
+            self.sampler = self._sampler()
+            if self.data.running_weight is not None and type(self.sampler) is not UniformSampler:
+                raise OfflineRLError(
+                    "Rows that are drawn by priority, or with notes, cannot also be drawn by the weights of "
+                    "`relabel_episode`. Give only weights of 0 and 1, or set sampler=uniform."
+                )
+        if self.needs_preparing:
+            self._fit_to(dataset)
+
+    @torch.no_grad()
+    def _fit_to(self, dataset: Manifest) -> None:
+        scaler = self.policy.scalers.observations
+        self.algorithm.fit_to_data(DataSummary(dataset.returns.min, dataset.returns.max, scaler.mean, scaler.std))
 
     def _explorer(self, settings: OnlineSettings) -> Explorer:
         # A reward's zero point is free only while nothing terminates. If new episodes do, an ending is charged all
@@ -201,3 +236,14 @@ class Learner:
         self.engine.close()
         if self.explorer:
             self.explorer.close()
+
+
+def learner_for(
+    run: Run, entry: RegisteredAlgorithm, data: TrainingData | None, device: torch.device, phase: Settings | None = None
+) -> Learner:
+    """Wherever it can, a population does the training on a GPU, even of one run. The learner then stays on the CPU."""
+    if not why_alone(phase or run.settings, run.is_online and not phase):
+        learner = Learner(run, entry, data, CPU, phase)
+        if device == CPU or not learner.algorithm.draws_alone:
+            return learner
+    return Learner(run, entry, data, device, phase)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,13 @@ from offline_rl._core.tensor_files import DamagedFile, load_tensors, with_prefix
 from offline_rl._envs.make import why_no_environment
 from offline_rl._policy import files
 from offline_rl._policy.scalers import Scalers
-from offline_rl._runs.methods import read_method, write_method
+from offline_rl._runs.methods import finetuned_method, read_method, write_method
 from offline_rl._runs.migrations import config_layer
 from offline_rl._runs.record import Parent
 from offline_rl._runs.run import Run, is_unused, new_run_path, require_unused
-from offline_rl._settings.resolve import COMMAND_LINE, Layer, merge_layers, resolve
+from offline_rl._schema.manifest import Manifest
+from offline_rl._settings.registry import RegisteredAlgorithm, entry_of
+from offline_rl._settings.resolve import Layer, merge_layers, resolve
 from offline_rl._settings.schema import OPERATIONAL, OnlineSettings, Settings
 from offline_rl._settings.user_code import require_not_importing
 from offline_rl._train.building import algorithm_of, build_algorithm, read_checkpoint
@@ -45,6 +47,34 @@ def create_run(settings: Settings, out: Path | None, automatic: tuple[str, ...] 
     return Run.create(out or new_run_path(settings), settings, dataset, automatic=automatic)
 
 
+def finetuning_settings(
+    entry: RegisteredAlgorithm, earlier: Settings, overrides: Mapping[str, Any], config: Path | None = None
+) -> tuple[Settings, set[str]]:
+    """With the keys whose values do not come from the earlier run."""
+    inherited = Layer("in the run", earlier.model_dump() | earlier.FINETUNING)
+    settings, origins = merge_layers(
+        entry, [inherited, config_layer(config, entry), Layer("for fine-tuning", overrides)]
+    )
+    for key, value in settings:
+        if key in (*INHERITED, *earlier.SIZES) and value != inherited.values[key]:
+            raise OfflineRLError(f"{key} cannot change in fine-tuning. Leave it out, or train a new run with it.")
+    limited = [key for key in _OF_THE_LIMITS if dict(settings).get(key) or dict(earlier).get(key)]
+    if limited:
+        raise OfflineRLError(f"Fine-tuning cannot explore with {limited[0]}. Train a run without it.")
+    return settings, {*earlier.FINETUNING, *(key for key, origin in origins.items() if origin != inherited.origin)}
+
+
+def require_explorable(settings: Settings, dataset: Manifest, name: object) -> None:
+    """`name` is what is to be fine-tuned."""
+    if dataset.lags:
+        raise OfflineRLError("Fine-tuning cannot explore with prev(). Train a run without it.")
+    require_lent(dataset)
+    reason = why_no_environment(dataset)
+    if reason:
+        raise OfflineRLError(f"Cannot fine-tune {name} without its environment. {reason}")
+    require_trainable(settings, dataset, online=True)
+
+
 def create_finetuning(
     parent: Run, overrides: Mapping[str, Any], config: Path | None, out: Path | None, algorithm: type | None = None
 ) -> Run:
@@ -58,25 +88,20 @@ def create_finetuning(
         )
     if earlier.learns_online:
         raise OfflineRLError(f"{parent.path} already learned online. Go on with `offline-rl resume RUN steps=N`.")
-    inherited = Layer("in the run", earlier.model_dump() | earlier.FINETUNING)
-    settings, origins = merge_layers(entry, [inherited, config_layer(config, entry), Layer(COMMAND_LINE, overrides)])
-    for key, value in settings:
-        if key in (*INHERITED, *earlier.SIZES) and value != inherited.values[key]:
-            raise OfflineRLError(f"{key} cannot change in fine-tuning. Leave it out, or train a new run with it.")
+    settings, given = finetuning_settings(entry, earlier, overrides, config)
     if out:
         require_unused(out)
+    require_device(settings)
+    return start_finetuning(parent, settings, given, out or new_run_path(settings, "finetuned-"))
+
+
+def start_finetuning(parent: Run, settings: Settings, given: Collection[str], path: Path) -> Run:
+    entry = entry_of(settings)
+    earlier = parent.settings_as(entry.settings_class)
+    dataset = parent.record.dataset
     if not parent.checkpoints():
         raise OfflineRLError(f"{parent.path} has no checkpoint. Run `offline-rl resume` on it first.")
-    dataset = parent.record.dataset
-    limited = [key for key in _OF_THE_LIMITS if dict(settings).get(key) or dict(earlier).get(key)]
-    if limited or dataset.lags:
-        raise OfflineRLError(f"Fine-tuning cannot explore with {[*limited, 'prev()'][0]}. Train a run without it.")
-    require_lent(dataset)
-    reason = why_no_environment(dataset)
-    if reason:
-        raise OfflineRLError(f"Cannot fine-tune {parent.path} without its environment. {reason}")
-    require_trainable(settings, dataset)
-    require_device(settings)
+    require_explorable(settings, dataset, parent.path)
     store_of(parent)
 
     # A user's own settings may decide the networks' shapes too.
@@ -90,7 +115,6 @@ def create_finetuning(
 
     is_as_planned = record["step"] == earlier.steps and not parent.extensions
     chosen = [key for key in parent.record.automatic if key != "steps" or is_as_planned]
-    given = {*earlier.FINETUNING, *(key for key, origin in origins.items() if origin != inherited.origin)}
     named = read_method(parent)
     start = Parent(
         id=parent.record.id,
@@ -101,7 +125,6 @@ def create_finetuning(
         mean_return=_return_at(parent, record["step"], settings),
         parent=parent.record.parent,
     )
-    path = out or new_run_path(settings, "finetuned-")
     run = Run.create(
         path,
         settings,
@@ -112,9 +135,7 @@ def create_finetuning(
         legacy_preprocessing=parent.record.legacy_preprocessing,
     )
     if named:
-        tuned = {key: value for key, value in named.tuned.items() if key not in given}
-        tuned |= {f"start.{key}": value for key, value in named.tuned.items()}
-        write_method(run, named.model_copy(update={"name": f"{named.name}+finetune", "tuned": tuned}))
+        write_method(run, finetuned_method(named, given))
     return run
 
 

@@ -42,7 +42,7 @@ from offline_rl._train.cuda_graphs import Graphs
 from offline_rl._train.device import CPU, gpu_memory
 from offline_rl._train.learner import Learner
 from offline_rl._train.updater import Switches, Updater, add_part
-from offline_rl.algorithms.base import Algorithm, Metrics
+from offline_rl.algorithms.base import Metrics
 
 MOST_UPDATES_PER_GRAPH = 16
 MOST_OPERATIONS_PER_GRAPH = 16_000
@@ -220,9 +220,8 @@ class StackedUpdater(Updater):
         if self._slowed:
             torch._foreach_lerp_(self._slowed, before, self._shares)
 
-    def _after_update(self) -> None:
-        if type(self.algorithm).after_update is not Algorithm.after_update:
-            self._for_each_member(self.algorithm.after_update)
+    def _call_after_update(self, key: Tensor) -> None:
+        self._for_each_member(super()._call_after_update, key)
 
 
 def _is_shared(name: str) -> bool:
@@ -297,7 +296,7 @@ def _cost_of_update(learner: Learner, device: torch.device) -> UpdateCost:
 def populations(learners: Sequence[Learner], device: torch.device, most: int = MOST_MEMBERS) -> list[list[Learner]]:
     """Sort the learners into groups of at most `most`. A group of one trains alone."""
     groups = []
-    for alike in grouped(learners, lambda learner: (shape_key(learner.settings), learner.run.is_online)):
+    for alike in grouped(learners, lambda learner: (shape_key(learner.settings), learner.is_online)):
         reason = _obstacle(alike[0], len(alike), device) if len(alike) > 1 else None
         if len(alike) == 1:
             groups.append(alike)
@@ -320,11 +319,13 @@ def _one_by_one(learners: Sequence[Learner], reason: str) -> list[list[Learner]]
 def _obstacle(learner: Learner, count: int, device: torch.device) -> str | None:
     if not learner.algorithm.batchable or learner.algorithm.draws_alone:
         return "the algorithm cannot be batched"
+    if learner.algorithm.relabels:
+        return "each relabels the dataset for itself"
     if _freezes_weights(learner):
         return "the algorithm freezes weights while it trains"
     if type(learner.updater.optimiser) not in _ELEMENTWISE:
         return f"{type(learner.updater.optimiser).__name__} cannot step stacked weights"
-    reason = why_alone(learner.settings, learner.run.is_online)
+    reason = why_alone(learner.settings, learner.is_online)
     if reason or device != CPU:
         return reason
     if learner.settings.engine == "auto" and learner.engine.name == "compiled" and not why_no_compiler():

@@ -26,7 +26,7 @@ class TDRows(NamedTuple):
 
 def td_rows(algorithm: CriticAlgorithm, candidates: Rows, blocks: int, random: Random) -> TDRows:
     batch = as_tensordict(candidates)
-    columns = batch["observation"], batch["action"], algorithm.td_target(batch, algorithm.draw_noise(batch, random))
+    columns = batch["observation"], batch["action"], algorithm.td_target(batch, algorithm._noise_for(batch, random))
     return TDRows(*(column.unflatten(0, (blocks, -1)) for column in columns))
 
 

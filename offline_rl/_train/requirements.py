@@ -81,9 +81,10 @@ def require_tensorboard(settings: Settings) -> None:
         )
 
 
-def require_trainable(settings: Settings, dataset: Manifest) -> None:
+def require_trainable(settings: Settings, dataset: Manifest, online: bool = False) -> None:
+    """`online` is for fine-tuning, which its settings do not show."""
     from offline_rl._policy.scalers import Scalers
-    from offline_rl.algorithms.base import CriticAlgorithm, form_for
+    from offline_rl.algorithms.base import CriticAlgorithm, form_for, overrides_relabelling
 
     _require_usable_spaces(dataset)
     name = dataset.dataset_id
@@ -94,6 +95,10 @@ def require_trainable(settings: Settings, dataset: Manifest) -> None:
         able = [other for other in BUILT_IN if kind in form_for(find_algorithm(other).algorithm, discrete).actions]
         raise OfflineRLError(
             f"{name} has {kind} actions, which {settings.algorithm} cannot learn. Use one of {', '.join(able)}."
+        )
+    if overrides_relabelling(algorithm) and (online or settings.learns_online):
+        raise OfflineRLError(
+            f"{settings.algorithm} relabels its dataset, and new experience would lack those labels. Train it offline."
         )
     if algorithm.uses_rewards and not dataset.has_rewards:
         raise OfflineRLError(
@@ -164,7 +169,7 @@ def _require_logged_rewards(settings: Settings, dataset: Manifest) -> None:
         fix = "Replace that too." if keys[0] == "return_to_go" else "Leave it out."
         raise OfflineRLError(
             f"{settings.algorithm} replaces the batch's rewards, but {keys[0]} works from the logged ones. {fix} "
-            "Or put the new rewards in a dataset of their own."
+            "Or give the new rewards in `relabel_episode`."
         )
 
 

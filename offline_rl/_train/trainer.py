@@ -27,15 +27,16 @@ from offline_rl._runs.rows import Row
 from offline_rl._runs.run import DIVERGED, Run
 from offline_rl._runs.wandb_logger import logging_to_wandb
 from offline_rl._settings.limits import ActionLimitSettings
-from offline_rl._settings.populations import MOST_MEMBERS, why_alone
+from offline_rl._settings.populations import MOST_MEMBERS
 from offline_rl._settings.schema import OfflineSettings
 from offline_rl._store.store import Store
 from offline_rl._train import checkpoints, evaluation, start
 from offline_rl._train.check import users_mistake
-from offline_rl._train.device import CPU, choose_device, choose_threads, configure_torch
+from offline_rl._train.device import choose_device, choose_threads, configure_torch
 from offline_rl._train.evaluation_pool import EvaluationPool
-from offline_rl._train.learner import Learner
+from offline_rl._train.learner import Learner, learner_for
 from offline_rl._train.lent_environment import is_lent
+from offline_rl._train.phases import Preparation
 from offline_rl._train.population import Population, Snapshot, populations
 from offline_rl._train.requirements import held_out_episodes, store_of
 from offline_rl._train.tensorboard_logger import TensorBoardLogger
@@ -152,8 +153,11 @@ class Trainer:
             learners = []
             for run in runs:
                 with self.attending([run]):
-                    learners.append(held.enter_context(contextlib.closing(_learner_for(run, data, device))))
+                    entry = run.algorithm()
+                    start.require_same_inputs(run)
+                    learners.append(held.enter_context(contextlib.closing(learner_for(run, entry, data, device))))
                     learners[-1].engine.name = start.engine_of(run, device)
+            learners = self._prepared(learners, data, device) if data else learners
             for group in populations(learners, device, self.most_members):
                 checkpoints.bring_in_step([learner.run for learner in group])
                 monitors = []
@@ -163,6 +167,16 @@ class Trainer:
                 for members in grouped(monitors, lambda monitor: (monitor.learner.step, monitor.learner.engine.name)):
                     if len(members) <= self.most_members:
                         self._train_together(members, store, device)
+
+    def _prepared(self, learners: Sequence[Learner], data: TrainingData, device: torch.device) -> list[Learner]:
+        """Those whose phases and labels could be made."""
+        waiting = [learner for learner in learners if learner.needs_preparing]
+        for alike in grouped(waiting, lambda learner: learner.entry):
+            with self.attending([learner.run for learner in alike]):
+                for learner in alike:
+                    learner.run.set_status(state="running", reason=None)
+                Preparation(data, device, self.stop.check).prepare_runs(alike)
+        return [learner for learner in learners if learner.run not in self.failures]
 
     def _train_together(self, monitors: Sequence["Monitor"], store: Store | None, device: torch.device) -> None:
         with contextlib.ExitStack() as held, self.attending([monitor.run for monitor in monitors]):
@@ -203,17 +217,6 @@ def _data_and_hardware(run: Run) -> str:
     shared = dataset.dataset_id, dataset.fingerprint, dataset.names_environment, run.record.legacy_preprocessing
     remembers = run.settings.group(ActionLimitSettings).max_action_change is not None
     return repr([shared, remembers, [value for key, value in settings if key in keys]])
-
-
-def _learner_for(run: Run, data: TrainingData | None, device: torch.device) -> Learner:
-    """Wherever it can, a population does the training on a GPU, even of one run. The learner then stays on the CPU."""
-    entry = run.algorithm()
-    start.require_same_inputs(run)
-    if not why_alone(run.settings, run.is_online):
-        learner = Learner(run, entry, data, CPU)
-        if device == CPU or not learner.algorithm.draws_alone:
-            return learner
-    return Learner(run, entry, data, device)
 
 
 class Loop:

@@ -100,7 +100,7 @@ class Updater:
         batch = as_tensordict(rows)
         yield from self.algorithm._losses_of_limits(batch)
         with self._precision():
-            losses = self.algorithm.losses(batch, self.algorithm.draw_noise(batch, random))
+            losses = self.algorithm.losses(batch, self.algorithm._noise_for(batch, random))
         if not isinstance(losses, Iterator):
             yield losses
             return
@@ -134,6 +134,12 @@ class Updater:
             gradient.mul_(factor.view((*members, *[1] * (gradient.dim() - len(members)))))
 
     def _after_update(self) -> None:
+        if type(self.algorithm).after_update is not Algorithm.after_update:
+            # An update's own numbers have its count as their index, and a sampler's first scores have -1.
+            self._call_after_update(self.noise.key_at(-1 - self.algorithm.updates))
+
+    def _call_after_update(self, key: Tensor) -> None:
+        self.algorithm.random = Random(key, self.noise.counters)
         self.algorithm.after_update()
 
     def variant(self, first: int, count: int) -> Hashable:

@@ -18,12 +18,16 @@ from offline_rl.algorithms.dqn import DQN, DQNSettings
 from offline_rl.algorithms.dreamer.algorithm import Dreamer
 from offline_rl.algorithms.dreamer.settings import DreamerSettings
 from offline_rl.algorithms.dt import DT, DTSettings
+from offline_rl.algorithms.dynamics import Dynamics, DynamicsSettings
 from offline_rl.algorithms.efficientzero.algorithm import EfficientZero
 from offline_rl.algorithms.efficientzero.settings import EfficientZeroSettings
 from offline_rl.algorithms.fql import FQL, FQLSettings
+from offline_rl.algorithms.generated import TransitionBuffer
 from offline_rl.algorithms.goals import GCBC, GCIQL, GCBCSettings, GCIQLSettings
 from offline_rl.algorithms.idql import IDQL, IDQLSettings
 from offline_rl.algorithms.iql import IQL, IQLSettings
+from offline_rl.algorithms.mobile import MOBILE, MOBILESettings
+from offline_rl.algorithms.phases import Phase, PhaseSettings
 from offline_rl.algorithms.sac import EDAC, SAC, SACN, EDACSettings, SACNSettings, SACSettings
 from offline_rl.algorithms.td3bc import TD3BC, ReBRAC, ReBRACSettings, TD3BCSettings
 from offline_rl.algorithms.torchrl_loss import TorchRLAlgorithm
@@ -39,6 +43,7 @@ __all__ = [
     "GCIQL",
     "IDQL",
     "IQL",
+    "MOBILE",
     "SAC",
     "SACN",
     "TD3BC",
@@ -57,6 +62,8 @@ __all__ = [
     "DatasetOrEnvSettings",
     "Dreamer",
     "DreamerSettings",
+    "Dynamics",
+    "DynamicsSettings",
     "EDACSettings",
     "EfficientZero",
     "EfficientZeroSettings",
@@ -66,8 +73,11 @@ __all__ = [
     "Goals",
     "IDQLSettings",
     "IQLSettings",
+    "MOBILESettings",
     "OfflineSettings",
     "OnlineSettings",
+    "Phase",
+    "PhaseSettings",
     "Random",
     "ReBRAC",
     "ReBRACSettings",
@@ -77,4 +87,5 @@ __all__ = [
     "Settings",
     "TD3BCSettings",
     "TorchRLAlgorithm",
+    "TransitionBuffer",
 ]

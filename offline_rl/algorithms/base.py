@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from offline_rl._core.batch import Batch, BatchSpec, Rows, as_tensordict
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.random import Random
+from offline_rl._core.values import validated
 from offline_rl._settings.limits import ActionLimitSettings
-from offline_rl._settings.schema import CriticSettings, Settings
+from offline_rl._settings.registry import declared_settings
+from offline_rl._settings.schema import CriticSettings, OfflineSettings, Settings
 from offline_rl.algorithms.shared import ImageSettings
 from offline_rl.nets import Actor, Architecture, Critics, DiscreteCritics, Spaces
 from offline_rl.nets.limits import ActionLimits
@@ -23,6 +25,12 @@ Metrics = dict[str, Tensor]
 Losses = tuple[Metrics, Metrics]
 """The losses to minimise, and other metrics to log. Each is a single number."""
 Trained = TypeVar("Trained", bound=nn.Module)
+Earlier = TypeVar("Earlier", bound="Algorithm")
+# A phase reads the run's batches on the run's device, so it cannot have other values of these.
+_OF_THE_DATA = ("dataset", "validation_fraction", "best_fraction", "normalize_observations", "frame_stack")
+_OF_THE_WHOLE_RUN = (*_OF_THE_DATA, "device", "threads", "precision")
+_OF_THE_REWARDS = ("discount", "reward_zero", "reward_scale", "reward_shift")
+_INHERITED_BY_PHASES = (*_OF_THE_WHOLE_RUN, *_OF_THE_REWARDS, "seed", "engine", "checkpoint_seconds")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +54,8 @@ class Algorithm(nn.Module):
     """What acts in the environment, and is saved as the policy."""
     updates: Tensor
     """How many updates have been made."""
+    random: Random
+    """Fresh random numbers, in any method that training calls after `fit_to_data`, and in `relabel_episode`."""
 
     actions: ClassVar[tuple[str, ...]] = ("continuous",)
     """The kinds of action that it can learn: `continuous`, `discrete` or both."""
@@ -70,6 +80,7 @@ class Algorithm(nn.Module):
         # Those that `every` was asked for, which tell the updater which updates differ.
         self._periods: set[int] = set()
         self._target_pairs: list[tuple[nn.Module, nn.Module]] = []
+        self._phases: list[Algorithm] = []
         self.action_limits = self._action_limits(settings) if isinstance(settings, ActionLimitSettings) else None
 
     def _action_limits(self, settings: ActionLimitSettings) -> ActionLimits | None:
@@ -108,6 +119,39 @@ class Algorithm(nn.Module):
         settings: Any = self.settings
         return self.architecture(settings.actor_layers, settings.actor_layer_norm)
 
+    def add_phase(self, kind: type[Earlier], **values: Any) -> Earlier:
+        """In `__init__`: another algorithm that is trained first, with these settings. It is returned frozen.
+
+        Its trained weights arrive before `relabel_episode` and `fit_to_data`.
+        """
+        settings_class = declared_settings(kind)
+        has_data = isinstance(self.settings, OfflineSettings) or not self.settings.from_scratch
+        if not (has_data and issubclass(settings_class, OfflineSettings)):
+            raise OfflineRLError("A phase learns from the run's dataset, so both need OfflineSettings. Add those.")
+        for key in values:
+            if key in _OF_THE_WHOLE_RUN or key not in settings_class.model_fields:
+                raise OfflineRLError(f"The phase {kind.__name__} has no {key} of its own. Leave it out of add_phase.")
+        shared = type(self.settings).model_fields.keys() & settings_class.model_fields.keys()
+        inherited = {key: getattr(self.settings, key) for key in _INHERITED_BY_PHASES if key in shared}
+        origins = dict.fromkeys(values, f"for the phase {kind.__name__}")
+        settings = validated(settings_class, inherited | values | {"algorithm": kind.__name__}, origins)
+        form = form_for(kind, self.spaces.discrete)
+        form.check(settings, self.spaces)
+        phase = form(settings, self.spaces).requires_grad_(False).eval()
+        self._phases.append(phase)
+        return cast(Earlier, phase)
+
+    def relabel_episode(self, episode: Batch) -> dict[str, Any]:
+        """Once, before training: a new `reward` for the steps, a `weight` to draw them by, or both.
+
+        Each is one number, or one for each step. Rewards are in the log's own units, here and in `episode`.
+        """
+        return {}
+
+    @property
+    def relabels(self) -> bool:
+        return overrides_relabelling(type(self))
+
     def fit_to_data(self, data: DataSummary) -> None:
         """Runs before the first update, if there is a dataset. Keep what is needed of it in buffers."""
 
@@ -127,6 +171,10 @@ class Algorithm(nn.Module):
     def draw_noise(self, batch: Batch, random: Random) -> Any:
         """What `losses` gets as `noise`. By default that is the source of random numbers itself."""
         return random
+
+    def _noise_for(self, batch: Batch, random: Random) -> Any:
+        self.random = random
+        return self.draw_noise(batch, random)
 
     def losses(self, batch: Batch, noise: Any) -> Losses | Iterator[Losses]:
         """The losses, whose sum is minimised, and other metrics to log.
@@ -201,9 +249,14 @@ def form_for(algorithm: type[Algorithm], discrete: bool) -> type[Algorithm]:
     return (discrete and vars(algorithm).get("discrete_form")) or algorithm
 
 
+def overrides_relabelling(algorithm: type[Algorithm]) -> bool:
+    return algorithm.relabel_episode is not Algorithm.relabel_episode
+
+
 def annotated(algorithm: Algorithm, rows: Rows, random: Random) -> Rows:
     """The rows with the entries of `annotate_batch`, however it nests their names."""
     batch = as_tensordict(rows)
+    algorithm.random = random
     entries = algorithm.annotate_batch(batch, random)
     if not hasattr(entries, "items"):
         raise OfflineRLError("`annotate_batch` must return a dict of the entries to add or replace.")
@@ -300,7 +353,7 @@ class CriticAlgorithm(TargetAlgorithm):
         return self.critics(observation, action).amin(dim=0)
 
     def validation_errors(self, batch: Batch, random: Random) -> Metrics:
-        target = self.td_target(batch, self.draw_noise(batch, random))
+        target = self.td_target(batch, self._noise_for(batch, random))
         error = self.critics(batch["observation"], batch["action"]) - target
         return super().validation_errors(batch, random) | {"td_error": error.square().mean(dim=0)}
 

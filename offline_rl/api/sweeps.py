@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from offline_rl._core.console import warn
+from offline_rl._core.console import note, warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._launch import grid, plan, study
 from offline_rl._launch.status import cancel as cancel_runs
@@ -107,8 +107,8 @@ def submit(
     values, or of datasets, adds an axis to the grid. `cluster` is "default", "gpu" or a profile's file. With `local`,
     the runs train on this machine, `parallel` at a time, and the call returns when they end. `dry_run` writes nothing.
     """
+    from offline_rl._launch import finetuning, prepare, slurm
     from offline_rl._launch import local as this_machine
-    from offline_rl._launch import prepare, slurm
     from offline_rl._launch.profile import load_profile
 
     require_counts(parallel=parallel)
@@ -120,18 +120,29 @@ def submit(
     overrides = merged_settings(settings, more_settings, dataset=dataset, seed=seeds)
     specs, folder = _expand(as_list(algorithm), overrides, as_list(preset), optional_path(config), optional_path(out))
 
-    if dry_run:
-        planned = prepare.preview(specs, folder)
-        if local or not any(run.to_start for run in planned):
-            return _sweep(folder, planned)
-        slurm.check_submission(specs, folder, profile)
-        return _sweep(folder, planned, script=slurm.JobArray(planned, folder, profile).script())
-    if local:
-        planned = this_machine.train_in_workers(specs, folder, parallel or this_machine.default_parallel())
-        _require_no_failure(planned, folder)
-        return _sweep(folder, planned)
-    planned, job_ids = slurm.submit(specs, folder, profile)
-    return _sweep(folder, planned, job_ids=tuple(job_ids))
+    def start(specs: list[grid.RunSpec], folder: Path) -> tuple[list[plan.PlannedRun], Sweep]:
+        if dry_run:
+            planned = prepare.preview(specs, folder)
+            if local or not any(run.to_start for run in planned):
+                return planned, _sweep(folder, planned)
+            slurm.check_submission(specs, folder, profile)
+            return planned, _sweep(folder, planned, script=slurm.JobArray(planned, folder, profile).script())
+        if local:
+            planned = this_machine.train_in_workers(specs, folder, parallel or this_machine.default_parallel())
+            _require_no_failure(planned, folder)
+            return planned, _sweep(folder, planned)
+        planned, job_ids = slurm.submit(specs, folder, profile)
+        return planned, _sweep(folder, planned, job_ids=tuple(job_ids))
+
+    planned, offline = start(specs, folder)
+    ready, waiting = finetuning.finetuning_specs(planned)
+    if waiting:
+        then = "They follow in the same command." if local else "Submit the study again when those have finished."
+        note(f"{waiting} fine-tuning runs wait for their offline runs. {then}")
+    if not ready:
+        return offline
+    _, online = start(ready, folder / finetuning.FOLDER)
+    return Sweep(folder, offline.runs + online.runs, offline.job_ids + online.job_ids, offline.script + online.script)
 
 
 def _expand(

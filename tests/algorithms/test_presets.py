@@ -6,7 +6,7 @@ Each recipe names the file that it was read from, at these commits:
     facebookresearch/drqv2 c0c650b      google/dopamine 5873f54                 ikostrikov/implicit_q_learning 09d7002
     kzl/decision-transformer e2d82e6    opendilab/LightZero 9f717c80            rail-berkeley/softlearning 13cf187
     seohongpark/fql 719d044             seohongpark/ogbench 1d41409             philippe-eecs/IDQL 7582571
-    ikostrikov/rlpd c90fd4b
+    ikostrikov/rlpd c90fd4b             yihaosun1124/OfflineRL-Kit 3e60b90
 
 The keys are ours, and a sum shows how a value was converted. `docs/settings.md` lists what no setting can match.
 """
@@ -133,6 +133,12 @@ IDQL = RATES | dict(steps=3_000_000, batch_size=512, hidden_width=256, actor_lay
 IDQL |= dict(discount=0.99, target_update_rate=0.005, actor_layer_norm=True, cosine_schedule=True, reward_scale="auto")
 IDQL |= dict(candidates=64, flow_steps=5)
 
+# OfflineRL-Kit: run_example/run_mobile.py
+MOBILE = dict(steps=3000 * 1000, batch_size=256, hidden_width=256, actor_layers=2, critic_layers=2, discount=0.99)
+MOBILE |= dict(actor_learning_rate=1e-4, critic_learning_rate=3e-4, cosine_schedule=True, target_update_rate=0.005)
+MOBILE |= dict(models=5, model_width=200, model_layers=4, model_learning_rate=1e-3, generated_size=5 * 50_000)
+MOBILE |= dict(rollout_length=1, inconsistency_weight=1.5, penalty_samples=10, logged_fraction=0.05)
+
 # fql: agents/fql.py, main.py
 FQL = RATES | dict(steps=1_000_000, batch_size=256, hidden_width=512, actor_layers=4, critic_layers=4)
 FQL |= dict(discount=0.99, target_update_rate=0.005, actor_layer_norm=False, critic_layer_norm=True)
@@ -248,6 +254,7 @@ RECIPES = {
         "dt": DT,
         "fql": FQL,
         "idql": IDQL,
+        "mobile": MOBILE,
         "gcbc": GCBC,
         "gciql": GCIQL,
         "dreamer": DREAMER | DREAMER_SIZES["size12m"],

@@ -167,7 +167,7 @@ def test_every_offline_form_trains_with_it_prints_its_reasons_and_stores_plain_v
     stored = yaml.safe_load((RUN / "config.yaml").read_text())
     assert "do nothing" not in said
     assert "Sized for" in said
-    assert "steps=" not in said
+    assert " steps=" not in said
     for key in Run.open(RUN).record.automatic:
         assert f" {key}=" in said
         assert stored[key] != "auto"

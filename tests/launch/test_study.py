@@ -172,3 +172,54 @@ def test_function_takes_a_studys_path():
     sweep = offline_rl.submit(written(STUDY), seeds=[7], dry_run=True)
     assert Path(sweep) == Path("runs/s")
     assert [run.method for run in sweep.runs] == ["Plain", "Plain", "Tuned", "Tuned"]
+
+
+ONLINE = f"""
+format_version: 2
+datasets: [{EMBEDDED_ID}]
+settings: {{steps: 4, hidden_width: 8, batch_size: 8, eval_episodes: 1, warmup_env_steps: 5}}
+finetune: {{steps: 6, eval_every: 3}}
+methods:
+  BC: bc
+  IQL: iql
+  Longer: {{algorithm: iql, settings: {{steps: 5}}}}
+  RLPD: {{algorithm: sac, settings: {{critics: 2, updates_per_env_step: 1}}}}
+"""
+
+
+@pytest.mark.slow
+def test_one_study_gives_the_offline_to_online_figure_and_repeats_nothing():
+    sweep = offline_rl.submit(written(ONLINE), local=True)
+
+    assert [run.method for run in sweep.runs] == ["BC", "IQL", "Longer", "RLPD", "IQL+finetune", "Longer+finetune"]
+    runs = [Run.open(run.run) for run in sweep.runs]
+    assert [run.record.parent.id for run in runs[4:]] == [run.record.id for run in runs[1:3]]
+    assert [[row["step"] for row in run.metrics.read() if "eval/return" in row] for run in runs[4:]] == [[3, 6]] * 2
+    assert not any(run.start for run in offline_rl.submit(written(ONLINE), local=True).runs)
+    longer = offline_rl.submit(written(ONLINE.replace("steps: 6", "steps: 9")), dry_run=True)
+    assert [run.extends_from for run in longer.runs] == [None] * 4 + [6, 6]
+    offline_rl.report(sweep, out="page.html")
+    assert "environment steps" in Path("page.html").read_text()
+
+
+def test_fine_tuning_waits_for_its_offline_runs(capfd):
+    sweep = offline_rl.submit(written(ONLINE), dry_run=True)
+    assert len(sweep.runs) == 4
+    assert "2 fine-tuning runs wait" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("steps: 6", "hidden_width: 9", "hidden_width cannot change"),
+        ("steps: 6", "stepz: 6", "stepz"),
+        ("BC: bc", "BC: {algorithm: bc, finetune: {steps: 3}}", "Remove its `finetune`"),
+        (EMBEDDED_ID, ID, "without its environment"),
+    ],
+)
+def test_fine_tuning_that_cannot_work_is_refused_before_any_training(old, new, words):
+    write_minari()
+    study = ONLINE.partition("  RLPD")[0].replace(old, new)
+    with pytest.raises(offline_rl.OfflineRLError, match=words):
+        offline_rl.submit(written(study), local=True)
+    assert not Path("runs").exists()

@@ -8,9 +8,10 @@ import pytest
 
 import offline_rl
 from offline_rl._auto.preset import resolve_on_data
-from offline_rl._report import figures, sections
+from offline_rl._report import figures, provenance, sections
 from offline_rl._report.methods import without
 from offline_rl._report.provenance import reproducing_command
+from offline_rl._report.results import Results
 from offline_rl._runs.run import Run
 from offline_rl._settings.resolve import parse_overrides
 from offline_rl._settings.schema import OPERATIONAL
@@ -118,3 +119,17 @@ def test_extended_run_is_repeated_in_the_same_stages(extended_run):
 def test_page_says_that_a_run_was_extended(extended_run, browser):
     offline_rl.report("runs")
     assert "finished; extended from 20 to 30 updates" in opened(browser)
+
+
+def test_one_command_stands_for_a_methods_seeds_and_datasets(cli):
+    for name in ("test/a-v0", "test/b-v0"):
+        write_minari(dataset_id=name)
+    settings = {"preset": "defaults", "steps": 1, "hidden_width": 8}
+    for name in ("test/a-v0", "test/b-v0"):
+        offline_rl.train("bc", name, seeds=range(3), out="runs", **settings)
+
+    _, table = provenance.commands(Results([Path("runs")]))
+
+    ((_, command),) = table.rows
+    plan = cli(*shlex.split(command)[1:], "--out", "runs", "--dry-run", "--json").json()
+    assert [run["found"] for run in plan["runs"]] == ["finished"] * 6

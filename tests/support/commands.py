@@ -24,6 +24,7 @@ SIZES = {
     "dt": "context_length=3 blocks=2 longest_episode=20 warmup_updates=2",
     "fql": "flow_steps=2 actor_layers=1 critic_layers=1",
     "idql": "flow_steps=2 candidates=3 actor_layers=1",
+    "mobile": "models=2 model_width=8 model_layers=1 model_steps=3 generated_size=40 penalty_samples=2",
     "dreamer": "sequence_length=4 recurrent_size=16 latent_variables=3 latent_classes=5 bins=9 hidden_layers=1 "
     "imagination_steps=2 image_channels=2 warmup_updates=2",
     "efficientzero": "simulations=3 sampled_actions=3 bins=9 prefix_size=8 projection_size=8 unroll_steps=2",

@@ -34,7 +34,10 @@ FORMS = [
 ]
 OFFLINE = [form for form in FORMS if issubclass(SETTINGS[form[0]], OfflineSettings)]
 STATEFUL = ("dt", "fql", "idql", "gcbc", "gciql", "dreamer", "efficientzero")
-WITH_CRITIC = [form for form in FORMS if issubclass(find_algorithm(form[0]).algorithm, CriticAlgorithm)]
+# MOBILE's critics learn from rows that it makes itself, so it takes no sampler.
+WITH_CRITIC = [
+    form for form in FORMS if issubclass(find_algorithm(form[0]).algorithm, CriticAlgorithm) and form[0] != "mobile"
+]
 
 
 @contextlib.contextmanager

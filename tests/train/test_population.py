@@ -37,6 +37,7 @@ DIFFERENCES = {
     "edac": {"diversity_weight": [0, 1, 5]},
     "fql": {"distillation_weight": [1, 3, 10], "action_chunk": [2] * 3},
     "idql": {"expectile": [0.7, 0.9, 0.8]},
+    "mobile": {"inconsistency_weight": [0, 1, 3], "model_learning_rate": [1e-3] * 3},
     "gciql": {
         "n_step": [1, 3, 2],
         "expectile": [0.7, 0.9, 0.8],
@@ -76,7 +77,7 @@ def test_each_member_equals_the_run_alone_in_float64(name, discrete):
     rates = {key: [1e-2, 3e-3, 1e-4] for key in SETTINGS[name].model_fields if key.endswith("learning_rate")}
     dataset = record_random("CartPole-v1", 3) if discrete else EMBEDDED_ID
     with oracle.in_float64():
-        members = learners(name, dataset=dataset, **rates, **sizes(name), **DIFFERENCES.get(name, {}))
+        members = learners(name, dataset=dataset, **rates | sizes(name) | DIFFERENCES.get(name, {}))
         assert list(populations(members, CPU)) == [members]
         assert_equal_to_runs_alone(members)
 

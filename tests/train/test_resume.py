@@ -53,6 +53,7 @@ OPTIONS = {
     ("sacn", False): "steps=130",
     ("edac", False): "sampler=per steps=130",
     ("dt", True): "validation_fraction=0.2 steps=130",
+    ("mobile", False): "steps=130 rollout_length=2",
     ("idql", False): "steps=160",
     ("fql", False): "action_chunk=3 steps=160",
     ("gcbc", False): "steps=800",
