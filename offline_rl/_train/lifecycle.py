@@ -92,10 +92,10 @@ def create_finetuning(
     if out:
         require_unused(out)
     require_device(settings)
-    return start_finetuning(parent, settings, given, out or new_run_path(settings, "finetuned-"))
+    return start_finetuning(parent, settings, given, out)
 
 
-def start_finetuning(parent: Run, settings: Settings, given: Collection[str], path: Path) -> Run:
+def start_finetuning(parent: Run, settings: Settings, given: Collection[str], out: Path | None) -> Run:
     entry = entry_of(settings)
     earlier = parent.settings_as(entry.settings_class)
     dataset = parent.record.dataset
@@ -126,7 +126,7 @@ def start_finetuning(parent: Run, settings: Settings, given: Collection[str], pa
         parent=parent.record.parent,
     )
     run = Run.create(
-        path,
+        out or new_run_path(settings, "finetuned-"),
         settings,
         dataset,
         checkpoint.read_bytes(),

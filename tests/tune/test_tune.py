@@ -169,7 +169,7 @@ def test_without_an_environment_the_verdict_rests_on_episodes_kept_apart(cli, mo
     ("words", "message"),
     [
         (["n_step=3"], "No algorithm is named"),
-        (["sac"], "sac has none"),
+        (["sac"], "sac learns online"),
         (["iql", "cql", "--trials", 1], "Each algorithm needs a trial"),
         (["iql", "seed=3"], "tune sets seed itself"),
         (["iql", "steps=1,2"], "cannot search over steps"),
