@@ -11,7 +11,14 @@ from typing import NamedTuple
 from d4rl_data import prepare, task_of
 from workbench import FRESH_SEED, Workbench, kept, offline_rl, row, table
 
-METHODS = {"BC": "bc", "BC, best quarter": "bc best_fraction=0.25", "CQL": "cql", "IQL": "iql", "IDQL": "idql"}
+METHODS = {
+    "BC": "bc",
+    "BC, best quarter": "bc best_fraction=0.25",
+    "CQL": "cql",
+    "IQL": "iql",
+    "IDQL": "idql",
+    "MOBILE": "mobile",
+}
 USUAL_METHODS = ["BC", "BC, best quarter", "CQL", "IQL"]
 
 

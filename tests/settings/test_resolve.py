@@ -128,7 +128,10 @@ def test_any_text_is_a_value_or_a_message(key, value):
 def test_printed_settings_read_back_for_every_preset(cli, algorithm):
     for preset in (bundled("configs") / "presets").glob("*.yaml"):
         result = cli("settings", algorithm, "--preset", preset.stem)
-        if preset.stem.startswith(("maze", "adroit", "size", "rlpd")) and f"{algorithm}:" not in preset.read_text().split():
+        if (
+            preset.stem.startswith(("maze", "adroit", "size", "rlpd"))
+            and f"{algorithm}:" not in preset.read_text().split()
+        ):
             result.refused(f"has no values for {algorithm}")
         else:
             assert from_file(result.ok().out, algorithm) == resolve(algorithm, presets=[preset.stem])
