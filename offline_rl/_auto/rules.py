@@ -14,7 +14,6 @@ from offline_rl._settings.resolve import preset_values
 from offline_rl.algorithms.base import overrides_relabelling
 
 STEPS_PER_ROOT_ROW = 30
-MODEL_STEPS_PER_ROOT_ROW = 30
 FEWEST_STEPS = 4000
 MOST_STEPS = 30_000
 MOST_WIDE_STEPS = 15_000
@@ -115,12 +114,15 @@ def _declared_by(group: type) -> set[str]:
     return {*inspect.get_annotations(group), *vars(group).get("DEFAULTS", ())}
 
 
+def _steps_for(survey: Survey) -> float:
+    return max(round(STEPS_PER_ROOT_ROW * math.sqrt(survey.transitions), -3), FEWEST_STEPS)
+
+
 def _size(survey: Survey, has_flow: bool) -> Choice:
     """A flow takes longer than a plain actor to become as exact as the log."""
     needs_room = survey.transitions > 275_000 or (survey.inputs > 32 and survey.transitions >= 20_000)
     width = 256 if survey.inputs > 128 else 128 if needs_room else 64
-    steps = max(round(STEPS_PER_ROOT_ROW * math.sqrt(survey.transitions), -3), FEWEST_STEPS)
-    steps = min(steps * (FLOW_FACTOR if has_flow else 1), MOST_WIDE_STEPS if width == 256 else MOST_STEPS)
+    steps = min(_steps_for(survey) * (FLOW_FACTOR if has_flow else 1), MOST_WIDE_STEPS if width == 256 else MOST_STEPS)
     actor_rate, critic_rate = (3e-4, 3e-4) if survey.has_images else (2e-3 if width == 64 else 1e-3, 1e-3)
     values = {
         "steps": int(steps),
@@ -213,8 +215,7 @@ def _distance_from_log(survey: Survey, has_trust_region: bool, in_sample: bool) 
 
 def _model(survey: Survey, most_steps: int) -> Choice:
     """A short trial gets as short a fit."""
-    steps = min(max(round(MODEL_STEPS_PER_ROOT_ROW * math.sqrt(survey.transitions), -3), FEWEST_STEPS), MOST_STEPS)
-    steps = min(steps, most_steps)
+    steps = min(_steps_for(survey), MOST_STEPS, most_steps)
     values: dict[str, Any] = {"models": 4, "model_width": 128, "model_layers": 3, "model_steps": int(steps)}
     values |= {"model_learning_rate": 3e-3, "penalty_samples": 1, "generated_size": 50_000, "n_step": 1}
     return Choice(values, "A smaller model is fitted in minutes, and one sample of it shows where its members differ.")

@@ -23,5 +23,5 @@ def finetuning_specs(plan: Sequence[PlannedRun]) -> tuple[list[RunSpec], int]:
             assert spec.finetuning is not None and spec.method
             settings, given = finetuning_settings(entry_of(spec.settings), spec.settings, spec.finetuning)
             method = finetuned_method(spec.method, given)
-            specs.append(RunSpec(planned.path.name, settings, method, finetuning=spec.finetuning, parent=parent))
+            specs.append(RunSpec(planned.path.name, settings, method, parent=parent, given=frozenset(given)))
     return specs, len(wanted) - len(specs)

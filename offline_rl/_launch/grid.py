@@ -29,8 +29,11 @@ class RunSpec(NamedTuple):
     automatic: tuple[str, ...] = ()
     """The settings whose values the preset `auto` chose."""
     finetuning: Mapping[str, Any] | None = None
-    """In a study, the settings of the fine-tuning that follows this run; or, with `parent`, that this run is."""
+    """In a study, the settings of the fine-tuning that follows this run."""
     parent: Run | None = None
+    """The run that this one fine-tunes."""
+    given: frozenset[str] = frozenset()
+    """The settings that it does not inherit from that run."""
 
 
 def expand(

@@ -115,9 +115,8 @@ def _worker_groups(runs: Sequence[Run], parallel: int, gpu_count: int) -> list[l
         dataset = alike[0].record.dataset
         is_eager = engine_for(settings, dataset) == "eager"
         is_faster = on_gpu or (has_enough and is_eager and populations.is_small(settings, dataset))
-        groups += (
-            parts if is_faster and not populations.why_alone(settings, alike[0].is_online) else [[run] for run in alike]
-        )
+        can_batch = not populations.why_alone(settings, alike[0].is_online)
+        groups += parts if is_faster and can_batch else [[run] for run in alike]
     return groups
 
 

@@ -22,7 +22,7 @@ from offline_rl._settings.registry import entry_of
 from offline_rl._settings.schema import OPERATIONAL
 from offline_rl._settings.user_code import record_consent, require_not_importing
 from offline_rl._store.store import Store, store_path
-from offline_rl._train.lifecycle import finetuning_settings, require_explorable, start_finetuning
+from offline_rl._train.lifecycle import require_explorable, start_finetuning
 from offline_rl._train.requirements import manifest_of, origin_of, require_trainable, warn_of_faults
 
 # The files of a run that starting it again may change.
@@ -69,11 +69,9 @@ def _runs_like(specs: Sequence[RunSpec], folder: Path) -> list[Run]:
 
 
 def _created(spec: RunSpec, dataset: Manifest, path: Path) -> Run:
-    if not spec.parent:
-        return Run.create(path, spec.settings, dataset, automatic=spec.automatic)
-    entry = entry_of(spec.settings)
-    _, given = finetuning_settings(entry, spec.parent.settings_as(entry.settings_class), spec.finetuning or {})
-    return start_finetuning(spec.parent, spec.settings, given, path)
+    if spec.parent:
+        return start_finetuning(spec.parent, spec.settings, spec.given, path)
+    return Run.create(path, spec.settings, dataset, automatic=spec.automatic)
 
 
 def _make_ready(planned: PlannedRun, dataset: Manifest, undo: contextlib.ExitStack) -> Run:
