@@ -9,6 +9,7 @@ import hashlib
 import io
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,8 @@ OPTIONS = {
     "aot_inductor.package": True,
     "aot_inductor.precompile_headers": False,
 }
+# Inductor can give one tensor two owners in a call. Running that code would crash the process.
+_FREED_TWICE = re.compile(r"\((RAIIAtenTensorHandle\(\w+\)), \1")
 
 
 def cache_folder() -> Path:
@@ -118,6 +121,8 @@ def build(program: Program, threads: int) -> bytes:
         options |= _options_with_product(threads)
     with torch.no_grad():
         files: Any = aot_compile(program.as_graph(), examples, options=options)
+    if any(_FREED_TWICE.search(Path(name).read_text()) for name in files if name.endswith(".cpp")):
+        raise CannotCompile("it writes several times by index into a view, which torch's compiler gets wrong")
     archive = io.BytesIO()
     package_aoti(archive, [name for name in files if not name.endswith(".cpp")])
     return archive.getvalue()

@@ -167,9 +167,15 @@ class _Recorder(TorchDispatchMode):
         """Tensors that share their memory share one argument, so that a change to one is seen in the other."""
         storage = tensor.untyped_storage()
         key = storage._cdata, tensor.dtype
+        is_whole = tensor.is_contiguous() and tensor.nbytes == storage.nbytes()
         if key not in self._memories:
-            self._memories[key] = self._argument(tensor.new_empty(0).set_(storage))
+            self._memories[key] = self._argument(tensor.detach() if is_whole else tensor.new_empty(0).set_(storage))
         memory = self._memories[key]
+        # Inductor would copy a whole buffer to change a few of its rows through a view.
+        if is_whole and self.arguments[memory].shape == tensor.shape:
+            return memory
+        if self.arguments[memory].dim() != 1:
+            memory = self._step(aten.view.default, memory, [-1])
         start = tensor.storage_offset()
         if not tensor.is_contiguous():
             return self._step(aten.as_strided.default, memory, list(tensor.shape), list(tensor.stride()), start)
