@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from offline_rl._auto.batch_use import BatchUse
 from offline_rl._auto.survey import Survey
+from offline_rl._auto.weighting import MILD, return_weighting
 from offline_rl._settings.registry import RegisteredAlgorithm
 from offline_rl._settings.resolve import preset_values
 from offline_rl.algorithms.base import overrides_relabelling
@@ -30,7 +31,6 @@ UNGUIDED_RADIUS = 4
 AMPLE_SHORTFALL = 0.2
 AMPLE_EPISODES = 100
 AMPLE_ROWS = 40_000
-RETURN_WEIGHTING = 1.5
 EDGE_CAUTION = 4
 SIZED_BY_QUICK = frozenset({"sacn", "edac", "dt", "gcbc", "gciql", "dreamer", "efficientzero"})
 """These share too little with the others for the rules, and take the sizes of the preset `quick`."""
@@ -39,7 +39,7 @@ MOST_QUICK_FACTOR = 3
 _OUR_SETTINGS = "offline_rl.algorithms.", "offline_rl._settings.schema"
 # Whoever sets one of these wants the algorithm's own actor.
 _OF_THE_OWN_ACTOR = {"cloning_weight", "warm_start_steps", "soft_backup", "initial_entropy_weight"}
-_OF_THE_TRUST_REGION = {"trust_region", "trust_radius", "return_weighting", "edge_caution"}
+_OF_THE_TRUST_REGION = {"trust_region", "trust_radius", "return_weighting", "actor_period", "edge_caution"}
 
 
 class Choice(NamedTuple):
@@ -65,12 +65,15 @@ def choices_for(entry: RegisteredAlgorithm, survey: Survey, given: dict[str, Any
     else:
         horizon, why = _horizon(survey)
         discount = round(1 - 1 / horizon, 3)
+        # A sharp weighting suits only the returns that were surveyed.
+        has_other_returns = overrides_relabelling(entry.algorithm) or given.get("best_fraction", 1) < 1
+        weighting = return_weighting(survey) if "return_weighting" in keys and not has_other_returns else MILD
         choices = [
             _size(survey, has_flow="flow_steps" in keys),
             Choice({"discount": discount}, why),
             _backups(survey, in_sample=entry.family in ("iql", "idql")),
             _critics(survey, given.get("discount", discount)),
-            _distance_from_log(survey, "trust_region" in keys, in_sample=entry.family == "iql"),
+            _distance_from_log(survey, weighting, "trust_region" in keys, in_sample=entry.family == "iql"),
             Choice({"huber_loss": False}, "Where outcomes are a matter of luck, values must fit their mean."),
             _light_penalty(survey),
             _caution(survey),
@@ -181,7 +184,7 @@ def _critics(survey: Survey, discount: float) -> Choice:
     )
 
 
-def _distance_from_log(survey: Survey, has_trust_region: bool, in_sample: bool) -> Choice:
+def _distance_from_log(survey: Survey, weighting: float, has_trust_region: bool, in_sample: bool) -> Choice:
     """There is room to improve as far as good episodes fall short of the best, and few episodes show little."""
     room = max(min(survey.shortfall / AMPLE_SHORTFALL, 1), survey.coverage**4)
     evidence = min(max(survey.episodes / AMPLE_EPISODES, survey.transitions / AMPLE_ROWS), 1)
@@ -190,13 +193,17 @@ def _distance_from_log(survey: Survey, has_trust_region: bool, in_sample: bool) 
     most = GUIDED_RADIUS + (UNGUIDED_RADIUS - GUIDED_RADIUS) * luck
     # IQL's critics never meet the actor's own actions, so nothing corrects their slope there.
     least = LEAST_IN_SAMPLE_RADIUS if in_sample and has_trust_region else LEAST_RADIUS
-    radius = _rounded((least + (most - least) * room) * evidence**2)
+    weighting *= evidence * survey.persistence
+    # Many episodes that are all as good as the best leave little to gain, and the critics mostly know the others.
+    sharpness = max(weighting / MILD, 1)
+    radius = _rounded((least + (most - least) * room) * evidence**2 / sharpness)
     # An actor with no trust region gets a fixed weight of Q against cloning, which grows with the same measures.
     value_weight = _rounded(radius * (1 + 99 * survey.coverage**8))
     values = {
         "trust_region": True,
         "trust_radius": radius,
-        "return_weighting": round(RETURN_WEIGHTING * evidence * survey.persistence, 2),
+        "return_weighting": round(weighting, 2),
+        "actor_period": 1 if sharpness > 2 else 2,  # Fewer rows of each batch then count.
         "normalize_advantages": True,
         "inverse_temperature": _rounded(0.3 * evidence if has_trust_region else min(value_weight / 3, 2)),
         "expectile": 0.7,

@@ -39,6 +39,8 @@ class Survey:
     """How far the return of a good episode, at the third quartile, lies below the best, as a share of their size."""
     persistence: float
     """How well an episode's first half predicts its second half's reward. Skill lasts, and luck does not."""
+    start_share: float
+    """The share of the returns' variance that follows from an episode's first observation."""
     reward_zero: float
     """The reward that counts as nothing. It is 0 wherever that matters to the task."""
     length: float
@@ -46,6 +48,9 @@ class Survey:
     terminated_share: float
     usual_reward_share: float
     """The share of steps that earn the commonest reward."""
+    returns: np.ndarray = dataclasses.field(repr=False)
+    """Of every episode, with `all_lengths`. They are per step, unless episodes can terminate early."""
+    all_lengths: np.ndarray = dataclasses.field(repr=False)
     rewards: np.ndarray = dataclasses.field(repr=False)
     """Less `reward_zero`, of the first episodes, with their `lengths`."""
     lengths: np.ndarray = dataclasses.field(repr=False)
@@ -94,6 +99,9 @@ def _measured(store: Store) -> Survey:
     ends_early = np.any(steps[terminated] < steps.max())
     zero = 0.0 if ends_early else _reward_zero(rewards)
     returns = store.array("episodes/return") - zero * steps
+    comparable = returns if ends_early else returns / steps
+    episodes = random.choice(len(lengths), min(count, len(lengths)), replace=False)
+    starts = _observations(store, fields, (lengths.cumsum() - lengths)[episodes])
     return Survey(
         transitions=dataset.transitions,
         episodes=dataset.episodes,
@@ -105,12 +113,15 @@ def _measured(store: Store) -> Survey:
         predictability=1 - left / total if total else 1,
         action_variety=math.sqrt(left / uniform_variance) if uniform_variance else 0,
         return_spread=float(returns.std() / (np.abs(returns).mean() or 1)),
-        shortfall=_shortfall(returns if ends_early else returns / steps, lengths),
+        shortfall=_shortfall(comparable, lengths),
         persistence=1.0 if ends_early else _persistence(rewards, first_lengths),
+        start_share=_start_share(starts, comparable[episodes], random),
         reward_zero=zero,
         length=float(ordered[ordered.cumsum().searchsorted(ordered.sum() / 2)]),
         terminated_share=float(terminated.mean()),
         usual_reward_share=float(np.unique(rewards, return_counts=True)[1].max() / len(rewards)),
+        returns=comparable,
+        all_lengths=np.array(lengths),
         rewards=rewards - zero,
         lengths=first_lengths,
     )
@@ -120,6 +131,13 @@ def _shortfall(returns: np.ndarray, lengths: np.ndarray) -> float:
     good, best = np.quantile(returns, [0.75, 0.99], weights=lengths, method="inverted_cdf")
     size = max(abs(good), abs(best))
     return float(min((best - good) / size, 1)) if size else 0.0
+
+
+def _start_share(starts: np.ndarray, returns: np.ndarray, random: np.random.Generator) -> float:
+    """In all episodes or in their better half, where weak policies cannot hide it, whichever is more."""
+    groups = (slice(None), returns >= np.median(returns))
+    variances = [_unexplained(starts[group], returns[group, None], random) for group in groups]
+    return max(1 - left / total if total else 0 for left, total in variances)
 
 
 def _persistence(rewards: np.ndarray, lengths: np.ndarray) -> float:

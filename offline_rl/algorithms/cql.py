@@ -22,7 +22,7 @@ from offline_rl.algorithms.constraints import ConstrainedAlgorithm
 from offline_rl.algorithms.dqn import DQN
 from offline_rl.algorithms.sac import EntropySettings, soft_actor_losses
 from offline_rl.algorithms.shared import ContinuousSettings, ImageSettings
-from offline_rl.algorithms.trust_region import ACTOR_PERIOD, TrustRegion, TrustRegionSettings
+from offline_rl.algorithms.trust_region import TrustRegion, TrustRegionSettings
 from offline_rl.nets import Critics, Spaces, SquashedGaussianActor, frozen
 from offline_rl.nets.actors import chosen
 from offline_rl.nets.distributions import squashed_log_density, squashed_sample
@@ -234,7 +234,7 @@ class CQL(ConstrainedAlgorithm):
 
     def actor_losses(self, batch: Batch, mean: Tensor, log_std: Tensor, noise: Tensor) -> Losses:
         if self.trust_region:
-            if not self.every(ACTOR_PERIOD):
+            if not self.every(self.settings.actor_period):
                 return {}, {}
             return self.trust_region.losses(self, batch, mean.tanh(), log_std, torch.ones_like(mean[:, 0]))
         action, log_density = squashed_sample(mean, log_std, noise)

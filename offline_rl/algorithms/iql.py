@@ -15,7 +15,7 @@ from offline_rl._settings.schema import ActorSettings, CriticSettings, OfflineSe
 from offline_rl.algorithms.base import Losses
 from offline_rl.algorithms.constraints import ConstrainedAlgorithm
 from offline_rl.algorithms.shared import ImageSettings
-from offline_rl.algorithms.trust_region import ACTOR_PERIOD, TrustRegion, TrustRegionSettings
+from offline_rl.algorithms.trust_region import TrustRegion, TrustRegionSettings
 from offline_rl.nets import CategoricalActor, GaussianActor, Network, Spaces, critics_for
 
 
@@ -104,7 +104,7 @@ class IQL(ConstrainedAlgorithm):
         metrics |= {"value": value.detach().mean(), "advantage_weight": weight.mean()}
         if not self.trust_region:
             losses["actor_loss"] = -(weight * self.actor.log_prob(observation, action, dropout=noise)).mean()
-        elif self.every(ACTOR_PERIOD):
+        elif self.every(self.settings.actor_period):
             mean, log_std = self.actor(observation, dropout=noise)
             actor_losses, actor_metrics = self.trust_region.losses(self, batch, mean, log_std, weight)
             losses |= actor_losses

@@ -21,7 +21,7 @@ from offline_rl.algorithms.shared import ContinuousSettings
 from offline_rl.nets import Spaces
 from offline_rl.nets.distributions import squashed_sample
 
-LOGGED_ROWS_PER_START = 5
+BATCH_ROWS_PER_ROLLOUT = 5
 
 
 class MOBILESettings(ContinuousSettings, CriticSettings, EntropySettings, OfflineSettings):
@@ -46,7 +46,7 @@ class MOBILESettings(ContinuousSettings, CriticSettings, EntropySettings, Offlin
     model_learning_rate: Positive = 1e-3
     """Adam's step size for them, which falls to 0 along a cosine."""
     rollout_length: Annotated[int, Field(ge=1, le=100), Whole] = 1
-    """Steps of each rollout in the model. Every update starts one from a fifth of its logged rows."""
+    """Steps of each rollout in the model. One is under way for every five rows of a batch."""
     generated_size: Annotated[int, Field(ge=1, le=10**8), Whole] = 250_000
     """How many of the newest generated transitions are kept."""
     logged_fraction: Annotated[float, Field(ge=0, le=0.9)] = 0.05
@@ -59,6 +59,9 @@ class MOBILESettings(ContinuousSettings, CriticSettings, EntropySettings, Offlin
 
 class MOBILE(SAC):
     settings: MOBILESettings  # type: ignore[assignment]
+    reached: Tensor
+    """The observation at which each rollout stands."""
+    steps_made: Tensor
 
     def __init__(self, settings: MOBILESettings, spaces: Spaces) -> None:
         super().__init__(settings, spaces)  # type: ignore[arg-type]
@@ -72,6 +75,9 @@ class MOBILE(SAC):
             learning_rate=settings.model_learning_rate,
         )
         self.generated = TransitionBuffer(spaces, settings.generated_size)
+        rollouts = max(settings.batch_size // BATCH_ROWS_PER_ROLLOUT, 1)
+        self.register_buffer("reached", torch.zeros(rollouts, spaces.observation_size))
+        self.register_buffer("steps_made", torch.zeros(rollouts, dtype=torch.int64))
         self.logged_rows = int(settings.logged_fraction * settings.batch_size)
 
     @classmethod
@@ -86,7 +92,7 @@ class MOBILE(SAC):
 
     def losses(self, batch: Batch, noise: Tensor) -> Losses:
         with torch.no_grad():
-            self.roll_out(batch["observation"][: max(len(batch) // LOGGED_ROWS_PER_START, 1)])
+            self.roll_out(batch["observation"])
             generated = self.generated.sample(len(batch) - self.logged_rows, self.random)
             penalty = self.inconsistency(generated["observation"], generated["action"])
             generated["next", "reward"] = (
@@ -98,20 +104,21 @@ class MOBILE(SAC):
         losses, metrics = super().losses(mixed, noise)
         return losses, metrics | {"penalty": penalty.mean()}
 
-    def roll_out(self, starts: Tensor) -> None:
-        """A rollout that terminates begins again, so that every step has as many rows."""
-        rows = torch.arange(len(starts), device=starts.device)
-        observation = starts
-        for _ in range(self.settings.rollout_length):
-            action = self.actor.sample(observation, self.random)
-            members = self.random.integers(self.settings.models, len(starts))
-            outcomes = (part[members, rows] for part in self.model.predict(observation, action))
-            mean, std, mean_reward, reward_std, termination = outcomes
-            following = mean + std * self.random.normal(*mean.shape)
-            reward = mean_reward + reward_std * self.random.normal(len(starts))
-            ends = self.random.uniform(len(starts)) < termination
-            self.generated.add(observation, action, reward, following, self.settings.discount * ~ends)
-            observation = torch.where(ends[:, None], starts, following)
+    def roll_out(self, logged: Tensor) -> None:
+        """Every rollout makes one step. One that has ended begins again from a logged observation."""
+        count = len(self.reached)
+        observation = torch.where(self.steps_made[:, None] == 0, logged[:count], self.reached)
+        action = self.actor.sample(observation, self.random)
+        members = self.random.integers(self.settings.models, count)
+        rows = torch.arange(count, device=logged.device)
+        outcomes = (part[members, rows] for part in self.model.predict(observation, action))
+        mean, std, mean_reward, reward_std, termination = outcomes
+        following = mean + std * self.random.normal(*mean.shape)
+        reward = mean_reward + reward_std * self.random.normal(count)
+        ends = self.random.uniform(count) < termination
+        self.generated.add(observation, action, reward, following, self.settings.discount * ~ends)
+        self.reached.copy_(following)
+        self.steps_made.copy_((self.steps_made + 1) % self.settings.rollout_length * ~ends)
 
     def inconsistency(self, observation: Tensor, action: Tensor) -> Tensor:
         """The standard deviation, across models, of the next state's expected value. [B].

@@ -13,14 +13,13 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from offline_rl._core.batch import Batch
-from offline_rl._core.values import NonNegative
+from offline_rl._core.values import NonNegative, PositiveCount
 from offline_rl._settings.schema import Settings
 from offline_rl.algorithms.base import Algorithm, Losses
 from offline_rl.algorithms.constraints import ConstrainedAlgorithm
 from offline_rl.algorithms.edge import Edge
 from offline_rl.nets import DeterministicActor, frozen
 
-ACTOR_PERIOD = 2
 RAMP_SHARE = 0.1
 """The radius grows from 0 over this share of the run, while the critics are still noise."""
 FULL_COVERAGE_GAIN = 6
@@ -43,6 +42,8 @@ class TrustRegionSettings(Settings):
     """With `trust_region`: that distance, in standard deviations of the logged actions given the observation."""
     return_weighting: Annotated[float, Field(ge=0, le=10)] = 0
     """With `trust_region`: weigh each row by exp of this times the standard score of its episode's return."""
+    actor_period: PositiveCount = 2
+    """With `trust_region`: updates of the critics for each one of the actor."""
     edge_caution: NonNegative = 0
     """With `trust_region`: how strongly actions turn back where they would lead out of the logged ranges."""
 
@@ -51,7 +52,7 @@ class TrustRegionSettings(Settings):
         if discrete:
             keys |= {"trust_region"}
         if discrete or not self.trust_region:
-            keys |= {"trust_radius", "return_weighting", "edge_caution"}
+            keys |= {"trust_radius", "return_weighting", "actor_period", "edge_caution"}
         return keys
 
 

@@ -31,6 +31,8 @@ def test_losses_equal_the_papers_formulas():
 
     with oracle.in_float64():
         algorithm.random = oracle.random(5)
+        with torch.no_grad():
+            algorithm.roll_out(batch["observation"])
         ours = oracle.backward(algorithm, batch, noise)
         random = oracle.random(5)
         state = start = batch["observation"][:1]
@@ -70,6 +72,20 @@ def test_losses_equal_the_papers_formulas():
     oracle.assert_gradients_of(td_loss, algorithm.critics.body, critics)
     oracle.assert_gradients_of(actor_loss, algorithm.actor.body, [actor])
     assert all(weight.grad is None for weight in algorithm.model.parameters())
+
+
+@pytest.mark.parametrize(("termination", "restarts"), [(0, [0, 3, 6]), (1, list(range(7)))])
+def test_rollout_goes_on_for_its_length_or_until_it_terminates(termination, restarts):
+    algorithm = oracle.build("mobile", model_width=8, batch_size=ROWS, generated_size=20, rollout_length=3)
+    predict = algorithm.model.predict
+    algorithm.model.predict = lambda *inputs: predict(*inputs)._replace(termination=torch.full((5, 1), termination))
+    algorithm.random = oracle.random()
+    with oracle.in_float64(), torch.no_grad():
+        for step in range(7):
+            algorithm.roll_out(torch.full((ROWS, STATES), float(step)))
+    observations, _, _, following, _ = algorithm.generated.rows.split(algorithm.generated.sizes, dim=1)
+    for step in range(7):
+        assert observations[step].tolist() == ([step] * STATES if step in restarts else following[step - 1].tolist())
 
 
 @pytest.mark.parametrize("discrete", [False, True])

@@ -1,5 +1,6 @@
 """The compiled engine with the real compiler."""
 
+import contextlib
 import ctypes
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from offline_rl._settings.engines import engine_for
 from offline_rl._settings.resolve import resolve
 from offline_rl._store.store import Store
 from offline_rl._train.compiled import compiler, products
+from offline_rl._train.compiled.recording import record
 from tests.conftest import require
 from tests.support.commands import TINY, ended, started, wait_until
 from tests.support.runs import outcome, rows_in
@@ -54,6 +56,25 @@ def test_jobs_compile_once_train_as_eagerly_and_resume_bit_for_bit_after_a_kill(
         wait_until(lambda: log.exists() and COMPILING in log.read_text())
         process.send_signal(signal.SIGTERM)
         assert ended(process).code == 143
+
+
+@pytest.mark.slow
+def test_rows_are_written_by_index_several_times_in_an_update(cpp_compiler):
+    table = torch.zeros(1000, 3)
+    written = torch.zeros((), dtype=torch.int64)
+    rows = torch.ones(2, 3)
+
+    def update():
+        for _ in range(3):
+            table[written + torch.arange(2)] = rows * written
+            written.add_(2)
+        return table[written - torch.arange(1, 3)].sum()
+
+    program, arguments = record(update, [rows])
+    with contextlib.closing(compiler.Compiler()) as builder:
+        compiled = builder.load(program, check_stop=lambda: None)
+    assert compiled([rows, *arguments])[0].item() == 60
+    assert table[:13, 0].tolist() == [0, 0, 2, 2, 4, 4, 6, 6, 8, 8, 10, 10, 0]
 
 
 @pytest.mark.slow

@@ -101,6 +101,20 @@ def _single_affine(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, a
     return left.mm(right) + bias if beta == alpha == 1 and suits_product(left, right) else NotImplemented
 
 
+@torch.library.custom_op("offline_rl::put", mutates_args=["table"])
+def _put(table: Tensor, places: Tensor, rows: Tensor) -> None:
+    table.index_put_((places,), rows)
+
+
+def _put_rows(table: Tensor, indices: list[Tensor | None], rows: Tensor, accumulate: bool = False) -> Tensor:
+    """Inductor's deterministic `index_put_` copies the whole table, twice. It leaves an operation of ours alone."""
+    places = indices[0]
+    if accumulate or len(indices) > 1 or places is None or places.dtype != torch.int64:
+        return NotImplemented
+    _put(table, places, rows)
+    return table
+
+
 def _erfinv(values: Tensor) -> Tensor:
     """Inductor's own takes one number at a time."""
     if values.dtype != torch.float32:
@@ -129,6 +143,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.bmm.default: _product,
     aten.mm.default: _single_product,
     aten.addmm.default: _single_affine,
+    aten.index_put_.default: _put_rows,
     aten.erfinv.default: _erfinv,
     aten.lift_fresh.default: torch.clone,
     aten.rsub.Scalar: lambda values, number, alpha=1: values * -alpha + number,
