@@ -19,6 +19,7 @@ FEWEST_STEPS = 4000
 MOST_STEPS = 30_000
 MOST_WIDE_STEPS = 15_000
 FLOW_FACTOR = 2
+MODEL_FACTOR = 2.5
 USUAL_HORIZON = 100
 SHORTEST_HORIZON = 10
 LONGEST_HORIZON = 333
@@ -31,6 +32,8 @@ UNGUIDED_RADIUS = 4
 AMPLE_SHORTFALL = 0.2
 AMPLE_EPISODES = 100
 AMPLE_ROWS = 40_000
+SHARP_WEIGHTING = 4
+MOST_CANDIDATES = 512
 EDGE_CAUTION = 4
 SIZED_BY_QUICK = frozenset({"sacn", "edac", "dt", "gcbc", "gciql", "dreamer", "efficientzero"})
 """These share too little with the others for the rules, and take the sizes of the preset `quick`."""
@@ -79,7 +82,7 @@ def choices_for(entry: RegisteredAlgorithm, survey: Survey, given: dict[str, Any
             _caution(survey),
         ]
     if entry.family == "mobile":
-        choices = _with(choices, _model(survey, given.get("steps", MOST_STEPS)))
+        choices = _with_model(choices, survey, given)
     if overrides_relabelling(entry.algorithm):
         reason = "The rewards are known only once they have been relabelled."
         choices = _with(choices, Choice({"reward_zero": 0, "reward_scale": "auto"}, reason))
@@ -195,15 +198,15 @@ def _distance_from_log(survey: Survey, weighting: float, has_trust_region: bool,
     least = LEAST_IN_SAMPLE_RADIUS if in_sample and has_trust_region else LEAST_RADIUS
     weighting *= evidence * survey.persistence
     # Many episodes that are all as good as the best leave little to gain, and the critics mostly know the others.
-    sharpness = max(weighting / MILD, 1)
-    radius = _rounded((least + (most - least) * room) * evidence**2 / sharpness)
+    sharpness = max(weighting / SHARP_WEIGHTING, 1)
+    radius = _rounded((least + (most - least) * room) * (evidence / sharpness) ** 2)
     # An actor with no trust region gets a fixed weight of Q against cloning, which grows with the same measures.
     value_weight = _rounded(radius * (1 + 99 * survey.coverage**8))
     values = {
         "trust_region": True,
         "trust_radius": radius,
         "return_weighting": round(weighting, 2),
-        "actor_period": 1 if sharpness > 2 else 2,  # Fewer rows of each batch then count.
+        "actor_period": 1 if sharpness > 1 else 2,  # Fewer rows of each batch then count.
         "normalize_advantages": True,
         "inverse_temperature": _rounded(0.3 * evidence if has_trust_region else min(value_weight / 3, 2)),
         "expectile": 0.7,
@@ -212,6 +215,8 @@ def _distance_from_log(survey: Survey, weighting: float, has_trust_region: bool,
         "value_weight": value_weight,
         "normalize_q": True,
         "distillation_weight": _rounded(min(max(value_weight**-2, 0.003), 100)),
+        # The best of so many draws lies about `radius` standard deviations from their mean.
+        "candidates": min(round(2 ** (2.5 * radius)), MOST_CANDIDATES),
         "actor_cloning_weight": _rounded(1 / (value_weight * survey.action_size)),
     }
     reason = f"In {survey.episodes:,} episodes, a good one falls {survey.shortfall:.0%} short of the best"
@@ -220,12 +225,24 @@ def _distance_from_log(survey: Survey, weighting: float, has_trust_region: bool,
     return Choice(values, f"{reason}, which sets how far to leave the log.")
 
 
-def _model(survey: Survey, most_steps: int) -> Choice:
-    """A short trial gets as short a fit."""
-    steps = min(_steps_for(survey), MOST_STEPS, most_steps)
-    values: dict[str, Any] = {"models": 4, "model_width": 128, "model_layers": 3, "model_steps": int(steps)}
-    values |= {"model_learning_rate": 3e-3, "penalty_samples": 1, "generated_size": 50_000, "n_step": 1}
-    return Choice(values, "A smaller model is fitted in minutes, and one sample of it shows where its members differ.")
+def _with_model(choices: list[Choice], survey: Survey, given: dict[str, Any]) -> list[Choice]:
+    """For MOBILE. A short trial gets as short a fit."""
+    size = choices[0].values
+    fit = {"models": 4, "model_width": 128, "model_layers": 3, "model_learning_rate": 3e-3, "penalty_samples": 1}
+    fit["model_steps"] = min(size["steps"], given.get("steps", math.inf))
+    size["steps"] = int(MODEL_FACTOR * size["steps"])
+    rollouts = {
+        "rollout_length": 5,
+        "inconsistency_weight": _rounded(0.5 + survey.terminated_share),
+        "generated_size": min(max(survey.transitions // 4, 50_000), 250_000),
+        "n_step": 1,
+        "actor_learning_rate": 3e-4,
+        "critic_learning_rate": 5e-4,
+        "target_update_rate": 0.02,
+        "critic_layer_norm": False,
+    }
+    choices = _with(choices, Choice(fit, "A smaller model is fitted in minutes."))
+    return _with(choices, Choice(rollouts, "Only the critics' doubt keeps the actor near the log, so it goes slowly."))
 
 
 def _caution(survey: Survey) -> Choice:

@@ -13,7 +13,7 @@ def write_returns(levels, spread=0.02, start_tells=False):
     random = np.random.default_rng(0)
     logs = []
     for level in levels:
-        seen = random.uniform(-1, 1, (11, 2)) + [5 * level * start_tells, 0]
+        seen = random.uniform(-1, 1, (11, 2)) + 5 * level * start_tells
         logs.append(episode(10, observations=seen, rewards=np.full(10, level + random.normal(0, spread))))
     write_minari(logs)
 
@@ -55,4 +55,4 @@ def test_policy_sets_off_from_where_half_of_the_log_stands_idle(algorithm):
         logs.append(episode(50, end="truncated", observations=seen, actions=actions.astype("f"), rewards=actions[:, 0]))
     write_minari(logs)
     run = offline_rl.train(algorithm, ID, steps=300, hidden_width=16)
-    assert offline_rl.load_policy(run)(np.zeros((1, 2)))[0, 0] == pytest.approx(0.8, abs=0.1)
+    assert offline_rl.load_policy(run)(np.zeros((1, 2)))[0, 0] == pytest.approx(0.8, abs=0.07)
