@@ -21,7 +21,9 @@ TELLING_START = 0.25
 
 def return_weighting(survey: Survey) -> float:
     """If the start decides the return, a low one marks a hard situation, which the policy must learn too."""
-    skill = max(1 - survey.start_share / TELLING_START, 0)
+    not_from_start = max(1 - survey.start_share / TELLING_START, 0)
+    not_from_luck = float(np.interp(survey.persistence, (0.5, 0.9), (0, 1)))
+    skill = not_from_start * not_from_luck
     return MILD + skill * max(_sharpest(survey.returns, survey.all_lengths) - MILD, 0)
 
 
