@@ -114,8 +114,9 @@ def test_model_learns_the_dynamics_and_the_policy_their_optimum():
     spaces = {"observation_space": gym.spaces.Box(-9, 9, (1,), np.float64)}
     write_minari(episodes, action_space=gym.spaces.Box(-1, 1, (1,), np.float64), **spaces)
     sizes = {"model_width": 32, "model_layers": 2, "hidden_width": 32, "batch_size": 64, "generated_size": 5000}
+    rates = {"actor_learning_rate": 2e-3, "critic_learning_rate": 2e-3, "target_update_rate": 0.05}
     run = offline_rl.train(
-        "mobile", ID, steps=700, model_steps=500, discount=0.5, normalize_observations=False, **sizes
+        "mobile", ID, steps=700, model_steps=500, discount=0.5, normalize_observations=False, **sizes, **rates
     )
 
     outcome = offline_rl.load_algorithm(run).algorithm.model.predict(torch.tensor([[0.5]]), torch.tensor([[-0.5]]))

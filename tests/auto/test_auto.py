@@ -80,7 +80,7 @@ def test_survey_measures_what_the_log_was_made_with():
 @pytest.mark.parametrize(
     ("log", "expected"),
     [
-        ({}, {"n_step": 10, "return_weighting": 1.5, "discount": 0.99}),
+        ({}, {"n_step": 10, "discount": 0.99}),
         ({"noise": None}, {"n_step": 1}),
         ({"spread": 0, "early_end": True}, {"trust_radius": 0.1}),
         ({"end": "truncated"}, {"discount": 0.95}),
