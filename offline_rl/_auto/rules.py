@@ -33,7 +33,6 @@ AMPLE_SHORTFALL = 0.2
 AMPLE_EPISODES = 100
 AMPLE_ROWS = 40_000
 SHARP_WEIGHTING = 4
-MOST_CANDIDATES = 512
 EDGE_CAUTION = 4
 SIZED_BY_QUICK = frozenset({"sacn", "edac", "dt", "gcbc", "gciql", "dreamer", "efficientzero"})
 """These share too little with the others for the rules, and take the sizes of the preset `quick`."""
@@ -215,8 +214,6 @@ def _distance_from_log(survey: Survey, weighting: float, has_trust_region: bool,
         "value_weight": value_weight,
         "normalize_q": True,
         "distillation_weight": _rounded(min(max(value_weight**-2, 0.003), 100)),
-        # The best of so many draws lies about `radius` standard deviations from their mean.
-        "candidates": min(round(2 ** (2.5 * radius)), MOST_CANDIDATES),
         "actor_cloning_weight": _rounded(1 / (value_weight * survey.action_size)),
     }
     reason = f"In {survey.episodes:,} episodes, a good one falls {survey.shortfall:.0%} short of the best"
