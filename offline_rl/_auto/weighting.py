@@ -24,7 +24,9 @@ def return_weighting(survey: Survey) -> float:
     not_from_start = max(1 - survey.start_share / TELLING_START, 0)
     not_from_luck = float(np.interp(survey.persistence, (0.5, 0.9), (0, 1)))
     skill = not_from_start * not_from_luck
-    return MILD + skill * max(_sharpest(survey.returns, survey.all_lengths) - MILD, 0)
+    # A little more than mild drops no weak policy, and only holds back the actor's steps on the best rows.
+    sharp = float(np.interp(_sharpest(survey.returns, survey.all_lengths), (2.5, 4, SHARPEST), (MILD, 4, SHARPEST)))
+    return MILD + skill * (sharp - MILD)
 
 
 def _sharpest(returns: np.ndarray, lengths: np.ndarray) -> float:
