@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from offline_rl._auto.batch_use import BatchUse
 from offline_rl._auto.survey import Survey
-from offline_rl._auto.weighting import MILD, return_weighting
+from offline_rl._auto.weighting import MILD, SHARP, return_weighting
 from offline_rl._settings.registry import RegisteredAlgorithm
 from offline_rl._settings.resolve import preset_values
 from offline_rl.algorithms.base import overrides_relabelling
@@ -32,7 +32,6 @@ UNGUIDED_RADIUS = 4
 AMPLE_SHORTFALL = 0.2
 AMPLE_EPISODES = 100
 AMPLE_ROWS = 40_000
-SHARP_WEIGHTING = 4
 EDGE_CAUTION = 4
 SIZED_BY_QUICK = frozenset({"sacn", "edac", "dt", "gcbc", "gciql", "dreamer", "efficientzero"})
 """These share too little with the others for the rules, and take the sizes of the preset `quick`."""
@@ -119,15 +118,12 @@ def _declared_by(group: type) -> set[str]:
     return {*inspect.get_annotations(group), *vars(group).get("DEFAULTS", ())}
 
 
-def _steps_for(survey: Survey) -> float:
-    return max(round(STEPS_PER_ROOT_ROW * math.sqrt(survey.transitions), -3), FEWEST_STEPS)
-
-
 def _size(survey: Survey, has_flow: bool) -> Choice:
     """A flow takes longer than a plain actor to become as exact as the log."""
     needs_room = survey.transitions > 275_000 or (survey.inputs > 32 and survey.transitions >= 20_000)
     width = 256 if survey.inputs > 128 else 128 if needs_room else 64
-    steps = min(_steps_for(survey) * (FLOW_FACTOR if has_flow else 1), MOST_WIDE_STEPS if width == 256 else MOST_STEPS)
+    steps = max(round(STEPS_PER_ROOT_ROW * math.sqrt(survey.transitions), -3), FEWEST_STEPS)
+    steps = min(steps * (FLOW_FACTOR if has_flow else 1), MOST_WIDE_STEPS if width == 256 else MOST_STEPS)
     actor_rate, critic_rate = (3e-4, 3e-4) if survey.has_images else (2e-3 if width == 64 else 1e-3, 1e-3)
     values = {
         "steps": int(steps),
@@ -197,7 +193,7 @@ def _distance_from_log(survey: Survey, weighting: float, has_trust_region: bool,
     least = LEAST_IN_SAMPLE_RADIUS if in_sample and has_trust_region else LEAST_RADIUS
     weighting *= evidence * survey.persistence
     # Many episodes that are all as good as the best leave little to gain, and the critics mostly know the others.
-    sharpness = max(weighting / SHARP_WEIGHTING, 1)
+    sharpness = max(weighting / SHARP, 1)
     radius = _rounded((least + (most - least) * room) * (evidence / sharpness) ** 2)
     # An actor with no trust region gets a fixed weight of Q against cloning, which grows with the same measures.
     value_weight = _rounded(radius * (1 + 99 * survey.coverage**8))

@@ -11,6 +11,7 @@ from offline_rl._auto.survey import Survey
 from offline_rl.algorithms.trust_region import SCORE_LIMITS
 
 MILD = 1.5
+SHARP = 4
 SHARPEST = 10
 TOP_CONTRAST = 1.2
 """The logarithm of the ratio of the weights at the two ends of the best tenth."""
@@ -24,8 +25,9 @@ def return_weighting(survey: Survey) -> float:
     not_from_start = max(1 - survey.start_share / TELLING_START, 0)
     not_from_luck = float(np.interp(survey.persistence, (0.5, 0.9), (0, 1)))
     skill = not_from_start * not_from_luck
+    allowed = _sharpest(survey.returns, survey.all_lengths)
     # A little more than mild drops no weak policy, and only holds back the actor's steps on the best rows.
-    sharp = float(np.interp(_sharpest(survey.returns, survey.all_lengths), (2.5, 4, SHARPEST), (MILD, 4, SHARPEST)))
+    sharp = float(np.interp(allowed, (2.5, SHARP, SHARPEST), (MILD, SHARP, SHARPEST)))
     return MILD + skill * (sharp - MILD)
 
 
