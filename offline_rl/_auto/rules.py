@@ -7,6 +7,8 @@ import inspect
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from offline_rl._auto.batch_use import BatchUse
 from offline_rl._auto.survey import Survey
 from offline_rl._auto.weighting import MILD, SHARP, return_weighting
@@ -30,6 +32,7 @@ LEAST_IN_SAMPLE_RADIUS = 0.1
 GUIDED_RADIUS = 1.7
 UNGUIDED_RADIUS = 4
 AMPLE_SHORTFALL = 0.2
+AIMLESS_SHORTFALLS = (0.4, 0.7)
 AMPLE_EPISODES = 100
 AMPLE_ROWS = 40_000
 EDGE_CAUTION = 4
@@ -167,10 +170,20 @@ def _backups(survey: Survey, in_sample: bool) -> Choice:
     most = 10 if in_sample else 5
     # After one step alone, all safe choices are worth the same, and a greedy policy picks by the critic's error.
     fewest = 3 if survey.discrete and not in_sample else 1
-    n_step = round(most - (most - fewest) * survey.coverage**8)
+    randomness = survey.coverage**8
+    aimlessness = 0 if in_sample else _aimlessness(survey)
+    n_step = round(most - (most - fewest) * max(randomness, aimlessness))
     values = {"n_step": n_step, "target_update_rate": TARGET_RATE, "target_update_every": 1}
+    if aimlessness > randomness:
+        return Choice(values, "The best episodes owe their rewards to luck, so what the log did next says little.")
     reason = f"The observation explains {survey.predictability:.0%} of the action. Random actions need short backups."
     return Choice(values, reason)
+
+
+def _aimlessness(survey: Survey) -> float:
+    """1 if good episodes fall far short of the best through no lasting skill: the log was not after this reward."""
+    from_luck = survey.shortfall * (1 - survey.persistence)
+    return float(np.interp(from_luck, AIMLESS_SHORTFALLS, (0, 1)))
 
 
 def _critics(survey: Survey, discount: float) -> Choice:

@@ -93,6 +93,17 @@ def test_choices_follow_the_data(cli, log, expected):
     assert expected.items() <= chosen(cli, "iql", write_log(**{"episodes": 100} | log)).items()
 
 
+@pytest.mark.parametrize(
+    ("name", "shortfall", "persistence", "n_step"),
+    [("cql", 0.9, 0.15, 1), ("cql", 0.55, 0, 3), ("cql", 0.9, 1, 5), ("cql", 0.05, 0, 5), ("iql", 0.9, 0.15, 10)],
+    ids=["a wandering log", "halfway", "a mix of policies", "one steady policy", "values of logged actions"],
+)
+def test_backups_do_not_follow_a_log_that_meets_its_rewards_by_luck(name, shortfall, persistence, n_step):
+    survey = dataclasses.replace(survey_of(fetch(write_log())), shortfall=shortfall, persistence=persistence)
+    choices = choices_for(find_algorithm(name), survey, {}, BatchUse())
+    assert [values["n_step"] for values, _ in choices if "n_step" in values] == [n_step]
+
+
 def test_no_small_change_in_the_survey_moves_a_weight_far():
     """The rules have no cliff: each measure is swept from 0 to 1 in steps of 1%."""
     survey = dataclasses.replace(survey_of(fetch(write_log())), action_variety=1, length=400)
