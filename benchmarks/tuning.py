@@ -10,7 +10,7 @@ from d4rl import described
 from d4rl_data import prepare, task_of
 from workbench import Workbench, kept, offline_rl, row, table
 
-DATASETS = ["halfcheetah-random", "halfcheetah-medium", "hopper-early"]
+DATASETS = ["halfcheetah-random", "halfcheetah-medium", "walker2d-early"]
 
 
 def tuned(bench: Workbench, name: str) -> dict:
@@ -19,7 +19,7 @@ def tuned(bench: Workbench, name: str) -> dict:
     began = time.monotonic()
 
     def search() -> dict:
-        words = "--trials", bench.arguments.trials, "--seed", 20, "--parallel", 1, "--episodes", task_of(name).episodes
+        words = "--trials", bench.arguments.trials, "--seed", 20, "--parallel", bench.arguments.parallel
         result = offline_rl("tune", "cql", "--dataset", dataset_id, *words, "--out", folder)
         return result | {"seconds": time.monotonic() - began}
 
@@ -33,10 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main() -> None:
     bench = Workbench(__doc__, add_arguments)
-    pending = {name: bench.pool.submit(tuned, bench, name) for name in bench.arguments.datasets}
-    table("Dataset", "Trials", "`auto`", "The winning trial", "The answer", "Minutes")
-    for name, future in pending.items():
-        result = future.result()
+    table("Dataset", "Trials", "`auto`", "The search's winner", "Its name", "The answer", "Minutes")
+    for name in bench.arguments.datasets:
+        result = tuned(bench, name)
         task = task_of(name)
         scores = {
             candidate["name"]: [
@@ -44,9 +43,9 @@ def main() -> None:
             ]
             for candidate in result["confirmation"]
         }
-        winner = next(iter(scores.values()))
-        figures = described(scores["trial 1"]), described(winner), result["best"], f"{result['seconds'] / 60:.0f}"
-        row(name, len(result["trials"]), *figures)
+        winner = next(iter(scores))
+        figures = described(scores["trial 1"]), described(scores[winner])
+        row(name, len(result["trials"]), *figures, winner, result["best"], f"{result['seconds'] / 60:.0f}")
 
 
 if __name__ == "__main__":

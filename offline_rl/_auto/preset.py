@@ -73,7 +73,9 @@ def resolve_on_data(
             f"The preset auto reads a dataset, and this run of {entry.name} has none. Try --preset quick."
         )
     if plain.learns_online:
-        raise OfflineRLError(f"The preset auto is for offline runs, and {entry.name} learns online. Try --preset rlpd.")
+        raise OfflineRLError(
+            f"The preset auto is for offline runs, and {entry.name} learns online. Train it with --preset rlpd."
+        )
     later_origins = {layer.origin for layer in preset_layers(entry, names[names.index(AUTO) + 1 :]) + users_layers}
     fixed = {key: getattr(plain, key) for key, origin in origins.items() if origin in later_origins}
     return _with_auto(entry, plain, names, users_layers, fixed, quietly)

@@ -81,7 +81,8 @@ def _as_text(result: "TuneResult") -> str:
     for candidate in result.confirmation:
         seeds = ", ".join(_score(run.score, run.verdict) for run in candidate.runs)
         rows.append([candidate.name, _score(candidate.score), seeds])
-    winners = {f"trial {trial.trial}": f"The best is trial {trial.trial}: {trial.settings}" for trial in result.trials}
+    winners = {f"trial {trial.trial}": f"The best is {result.best}: {trial.settings}" for trial in result.trials}
+    trial_name = result.best.partition(",")[0]
     advice = "The most promising run" if result.beats_logger is False else "The run to use"
     again = shlex.join(["offline-rl", "train", result.algorithm, "--config", str(result.config)])
     lines = [
@@ -89,7 +90,7 @@ def _as_text(result: "TuneResult") -> str:
         f"and {result.environment_episodes:,} environment episodes.",
         "On fresh seeds, and on episodes that took no part in the search:",
         aligned(rows),
-        winners.get(result.best, f"No trial beat the baseline {result.best}."),
+        winners.get(trial_name, f"No trial beat the baseline {result.best}."),
         result.verdict,
         f"{advice}: {result.run} (the best of its seeds, so expect their mean)",
         f"To train it again: {again}",

@@ -34,6 +34,8 @@ class RunSpec(NamedTuple):
     """The run that this one fine-tunes."""
     given: frozenset[str] = frozenset()
     """The settings that it does not inherit from that run."""
+    may_extend: bool = True
+    """Whether a shorter run with the same settings may be continued in place of a new one."""
 
 
 def expand(

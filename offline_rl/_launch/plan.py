@@ -111,7 +111,7 @@ def _matches(specs: Sequence[RunSpec], runs: Sequence[Run]) -> list[Run | None]:
     for same_name, extending in itertools.product((True, False), (False, True)):
         for index, (spec, name, key) in enumerate(zip(specs, names, keys, strict=True)):
             # A grid over `steps` compares lengths, so each length is trained from the start.
-            if matches[index] or (extending and length_counts[name, key] > 1):
+            if matches[index] or (extending and (length_counts[name, key] > 1 or not spec.may_extend)):
                 continue
             for run in free[key]:
                 shortfall = spec.settings.steps - run.settings.steps

@@ -14,6 +14,7 @@ from offline_rl._core.console import note
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._core.files import new_folders, write_json
 from offline_rl._core.locks import file_lock
+from offline_rl._core.process import visible_gpus
 from offline_rl._launch import local, slurm
 from offline_rl._launch.grid import RunSpec, identity, run_name
 from offline_rl._launch.plan import make_plan, runs_in
@@ -23,8 +24,11 @@ from offline_rl._runs.methods import NamedMethod
 from offline_rl._runs.run import DIVERGED, Run, is_unused
 from offline_rl._schema.manifest import Record
 from offline_rl._schema.records import read_record
+from offline_rl._settings.engines import engine_for
 from offline_rl._settings.registry import entry_of
 from offline_rl._settings.resolve import resolve
+from offline_rl._settings.schema import Settings
+from offline_rl._sources.fetch import fetch
 from offline_rl._tune.space import Space
 
 FORMAT_VERSION = 1
@@ -115,6 +119,13 @@ class SearchFolder:
             (self.path / JOURNAL_NAME).unlink(missing_ok=True)
             (self.path / ".lock").unlink(missing_ok=True)
 
+    def engine_of(self, full_length: Settings) -> dict[str, str]:
+        """The setting for a short trial. Alone it would not repay compiling, but it shares that with the full run."""
+        has_gpus = self.profile.gpus if self.profile else visible_gpus()
+        on_gpu = bool(has_gpus) and full_length.device != "cpu"
+        is_compiled = engine_for(full_length, fetch(full_length.source).manifest, on_gpu) == "compiled"
+        return {"engine": "compiled"} if is_compiled else {}
+
     def train(self, specs: Sequence[RunSpec], stage: str) -> list[Run]:
         """A run for each spec, which has finished or diverged. Specs with equal settings share one."""
         folder = self.path / stage
@@ -149,11 +160,14 @@ class SearchFolder:
         elif self.parallel > 1:
             local.train_in_workers(specs, folder, self.parallel)
         else:
-            try:
-                local.train_here(specs, folder)
-            except OfflineRLError as error:
-                if DIVERGED not in str(error):
-                    raise
+            # A population would need a compilation of its own.
+            is_compiled = any(spec.settings.engine == "compiled" for spec in specs)
+            for group in [[spec] for spec in specs] if is_compiled else [specs]:
+                try:
+                    local.train_here(group, folder)
+                except OfflineRLError as error:
+                    if DIVERGED not in str(error):
+                        raise
 
 
 def run_spec(name: str, candidate: Resolved, changes: dict[str, Any], is_method: bool = False) -> RunSpec:
@@ -162,7 +176,8 @@ def run_spec(name: str, candidate: Resolved, changes: dict[str, Any], is_method:
     settings = resolve(entry_of(candidate.settings), changes, base=candidate.settings.model_dump())
     automatic = tuple(key for key in candidate.automatic if key not in changes)
     method = NamedMethod(name=name) if is_method else None
-    return RunSpec(run_name(name.replace(" ", "-"), settings), settings, method, automatic)
+    folder_name = run_name(name.replace(",", "").replace(" ", "-"), settings)
+    return RunSpec(folder_name, settings, method, automatic, may_extend=False)
 
 
 def _has_result(run: Run) -> bool:

@@ -1,4 +1,4 @@
-"""The search strategy: short trials, then the best of them at full length.
+"""The search strategy: short trials, then the best of them at full length, and the winner for longer if it still gains.
 
 A random point among ten settings is nearly always worse than `auto`. So the first trials each change one setting of
 the best trial so far, and Optuna proposes the rest, with those to learn from.
@@ -28,6 +28,8 @@ SHORT_SHARE = 1 / 3
 """A trial stops after this share of the updates."""
 PROMOTED_SHARE = 1 / 4
 """This share of the trials is then trained in full."""
+LONG_SHARE = 2
+"""A winner that gained from its full length is confirmed with this share of the updates."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,15 +69,28 @@ class Search:
         note(f"Training {len(finalists)} of {len(trials)} trials in full")
         full_scores = self._scores(finalists, "finalists", share=1)
 
-        # One seed can crown a fragile trial, so `auto` gets its chance in the confirmation too.
-        ranked = _best_first(full_scores)
-        winners = ranked[:1] + [number for number in ranked if number < len(self.spaces)]
         summaries = tuple(
             TuneTrial(number + 1, self._described(number), trial.score, full_scores.get(number))
             for number, trial in enumerate(trials)
         )
-        candidates = {f"trial {number + 1}": self._candidate(number) for number in winners}
-        return Outcome(summaries, len(trials) - len(finalists), candidates)
+        return Outcome(summaries, len(trials) - len(finalists), self._winners(full_scores))
+
+    def _winners(self, full_scores: dict[int, float | None]) -> dict[str, Resolved]:
+        """One seed can crown a fragile trial, so `auto` gets its chance in the confirmation too."""
+        ranked = _best_first(full_scores)
+        autos = {f"trial {number + 1}": self._candidate(number) for number in ranked if number < len(self.spaces)}
+        if not ranked:
+            return autos
+        best = ranked[0]
+        if self._gains_from_length(best, full_scores[best]):
+            return {f"trial {best + 1}, twice as long": self._candidate(best, LONG_SHARE)} | autos
+        return {f"trial {best + 1}": self._candidate(best)} | autos
+
+    def _gains_from_length(self, number: int, full_score: float | None) -> bool:
+        """A length that the user gave stays as it is."""
+        short_score = self.journal.trials[number].score
+        is_open = "steps" in self._space_of(number).start.automatic
+        return is_open and short_score is not None and full_score is not None and full_score > short_score
 
     def _run_short_trials(self, count: int) -> None:
         trials = self.journal.trials
@@ -118,8 +133,9 @@ class Search:
             start = {"algorithm": space.name} | _prefixed(space, space.first_values())
             scored = {number: trial.score for number, trial in enumerate(earlier)}
             best = next((earlier[number].parameters for number in _best_first(scored)), start)
-            moves = [_prefixed(space, {key: value}) for key, value in space.moves()]
-            untried = [move for move in moves if not any(move.items() <= trial.parameters.items() for trial in earlier)]
+            moves = [(f"{space.name}.{key}", value) for key, value in space.moves(_unprefixed(space, best))]
+            tried = [start, *(trial.parameters for trial in earlier)]
+            untried = [{key: value} for key, value in moves if not any(_is_same(one[key], value) for one in tried)]
             queue = ([] if earlier else [start]) + [best | move for move in untried]
             queues.append(list(enumerate(queue, len(earlier))))
         in_turn = sorted(itertools.chain(*queues), key=lambda numbered: numbered[0])
@@ -136,21 +152,26 @@ class Search:
                 trial.suggest_float(name, allowed.low, allowed.high, log=allowed.log)
         return Trial(parameters=trial.params)
 
+    def _space_of(self, number: int) -> Space:
+        return self.spaces[self.journal.trials[number].parameters["algorithm"]]
+
     def _candidate(self, number: int, share: float = 1) -> Resolved:
-        parameters = self.journal.trials[number].parameters
-        space = self.spaces[parameters["algorithm"]]
-        values = {key: parameters[f"{space.name}.{key}"] for key in space.ranges}
+        space = self._space_of(number)
+        values = _unprefixed(space, self.journal.trials[number].parameters)
         return space.at(values, steps=math.ceil(share * space.start.settings.steps))
 
     def _described(self, number: int) -> str:
-        space = self.spaces[self.journal.trials[number].parameters["algorithm"]]
+        space = self._space_of(number)
         settings = self._candidate(number).settings
         algorithm = space.entry.reference if space.has_namesake else space.entry.name
         return " ".join([algorithm, *(f"{key}={as_text(getattr(settings, key))}" for key in space.ranges)])
 
     def _scores(self, numbers: Sequence[int], stage: str, share: float) -> dict[int, float | None]:
         changes = self.objective.search_settings | {"seed": self.seed}
-        specs = [run_spec(f"trial {number + 1}", self._candidate(number, share), changes) for number in numbers]
+        specs = []
+        for number in numbers:
+            engine = self.folder.engine_of(self._candidate(number).settings) if share < 1 else {}
+            specs.append(run_spec(f"trial {number + 1}", self._candidate(number, share), changes | engine))
         runs = self.folder.train(specs, stage)
         finished = list(dict.fromkeys(run for run in runs if run.is_finished()))
         scores = zip(finished, self.objective.scores(finished) if finished else [], strict=True)
@@ -160,6 +181,15 @@ class Search:
 
 def _prefixed(space: Space, values: dict[str, Any]) -> dict[str, Any]:
     return {f"{space.name}.{key}": value for key, value in values.items()}
+
+
+def _unprefixed(space: Space, parameters: dict[str, Any]) -> dict[str, Any]:
+    return {key: parameters[f"{space.name}.{key}"] for key in space.ranges}
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """A move there and back ends at its start only to within rounding."""
+    return math.isclose(one, other) if isinstance(one, float) and isinstance(other, float) else one == other
 
 
 def _best_first(scores: dict[int, float | None]) -> list[int]:

@@ -11,6 +11,7 @@ from typing import Any
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from offline_rl._auto.preset import Resolved, resolve_on_data
+from offline_rl._auto.weighting import MILD
 from offline_rl._core.console import warn
 from offline_rl._core.errors import OfflineRLError
 from offline_rl._launch.grid import applicable, choices_of, setting_name, warn_of_absent_algorithms
@@ -35,6 +36,10 @@ _FACTORS = {
     "actor_learning_rate": 3,
 }
 _HIGHEST = {"target_update_rate": 1, "return_weighting": 10}
+USUAL_MOVE = 1 / 4
+"""A trial moves a setting by this share of its range."""
+# Twice the right radius can already fall off a cliff, so it is approached in smaller moves.
+_MOVES = {"trust_radius": 1 / 8}
 # The first trials move these, in this order, after any that the user gave a range for.
 _MOST_TELLING = (
     "trust_radius",
@@ -76,12 +81,15 @@ class Space:
         """Those of `auto` or, where the user's range leaves one out, a value from that range."""
         return {key: _nearest(allowed, getattr(self.start.settings, key)) for key, allowed in self.ranges.items()}
 
-    def moves(self) -> list[tuple[str, Any]]:
-        """Changes of one setting each from `first_values`, with the likeliest to matter first."""
-        first = self.first_values()
+    def moves(self, values: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        """Changes of one setting each from `values`, with the likeliest to matter first."""
         given = [key for key in self.given_ranges if key != "best_fraction"]
         keys = dict.fromkeys(key for key in (*given, *_MOST_TELLING, *self.ranges) if key in self.ranges)
-        return [(key, value) for key in keys for value in _neighbours(self.ranges[key], first[key])]
+        return [
+            (key, value)
+            for key in keys
+            for value in _neighbours(self.ranges[key], values[key], _MOVES.get(key, USUAL_MOVE))
+        ]
 
     def described_ranges(self) -> list[str]:
         return [f"{key}={_described(allowed)}" for key, allowed in self.ranges.items()]
@@ -134,7 +142,9 @@ def _make_space(
         warn(f"tune sets {', '.join(replaced)} itself, in place of what {config} gives.")
 
     ranges: dict[str, Range] = {}
-    if base.get("best_fraction") == 1 and "best_fraction" not in map(setting_name, overrides):
+    # A sharp weighting already drops the weak episodes, and was chosen for the returns of the whole log.
+    keeps_all = base.get("best_fraction") == 1 and base.get("return_weighting", 0) <= MILD
+    if keeps_all and "best_fraction" not in map(setting_name, overrides):
         ranges["best_fraction"] = CategoricalDistribution([BEST_FRACTION, 1.0])
     for key in searched:
         name = setting_name(key)
@@ -184,17 +194,22 @@ def _nearest(allowed: Range, value: Any) -> Any:
     return min(max(value, allowed.low), allowed.high) if type(value) in (int, float) else allowed.low
 
 
-def _neighbours(allowed: Range, value: Any) -> list[Any]:
-    """The other choices, or the values halfway to each end of the range."""
+def _neighbours(allowed: Range, value: Any, share: float) -> list[Any]:
+    """The other choices, or the values that `share` of the range above and below."""
     if isinstance(allowed, CategoricalDistribution):
         place = allowed.choices.index(value)
         by_distance = sorted(enumerate(allowed.choices), key=lambda choice: abs(choice[0] - place))
         return [choice for _, choice in by_distance[1:]]
-    ends = (allowed.high, allowed.low)
-    halfway = [math.sqrt(value * end) if allowed.log else (value + end) / 2 for end in ends]
+    if allowed.log:
+        factor = (allowed.high / allowed.low) ** share
+        above, below = value * factor, value / factor
+    else:
+        distance = (allowed.high - allowed.low) * share
+        above, below = value + distance, value - distance
     if isinstance(allowed, IntDistribution):
-        halfway = [math.ceil(halfway[0]), math.floor(halfway[1])]
-    return [other for other in halfway if not math.isclose(other, value)]
+        above, below = math.ceil(above), math.floor(below)
+    within = min(above, allowed.high), max(below, allowed.low)
+    return [other for other in within if not math.isclose(other, value)]
 
 
 def _described(allowed: Range) -> str:
