@@ -1,4 +1,4 @@
-"""What `offline-rl tune` adds to `auto`, on the three regenerated D4RL datasets where CQL scores least.
+"""What `offline-rl tune` adds to `auto`, on the four regenerated D4RL datasets where CQL scores least.
 
 python benchmarks/tuning.py --folder runs/d4rl --outside FOLDER
 """
@@ -10,7 +10,7 @@ from d4rl import described
 from d4rl_data import prepare, task_of
 from workbench import Workbench, kept, offline_rl, row, table
 
-DATASETS = ["halfcheetah-random", "halfcheetah-medium", "walker2d-early"]
+DATASETS = ["halfcheetah-random", "halfcheetah-medium", "walker2d-early", "walker2d-medium"]
 
 
 def tuned(bench: Workbench, name: str) -> dict:

@@ -119,12 +119,12 @@ class SearchFolder:
             (self.path / JOURNAL_NAME).unlink(missing_ok=True)
             (self.path / ".lock").unlink(missing_ok=True)
 
-    def engine_of(self, full_length: Settings) -> dict[str, str]:
-        """The setting for a short trial. Alone it would not repay compiling, but it shares that with the full run."""
+    def trial_engine(self, full_length: Settings) -> str:
+        """Alone, a short trial would not repay compiling. But it shares its compiled code with the full run."""
         has_gpus = self.profile.gpus if self.profile else visible_gpus()
         on_gpu = bool(has_gpus) and full_length.device != "cpu"
         is_compiled = engine_for(full_length, fetch(full_length.source).manifest, on_gpu) == "compiled"
-        return {"engine": "compiled"} if is_compiled else {}
+        return "compiled" if is_compiled else full_length.engine
 
     def train(self, specs: Sequence[RunSpec], stage: str) -> list[Run]:
         """A run for each spec, which has finished or diverged. Specs with equal settings share one."""

@@ -170,7 +170,7 @@ class Search:
         changes = self.objective.search_settings | {"seed": self.seed}
         specs = []
         for number in numbers:
-            engine = self.folder.engine_of(self._candidate(number).settings) if share < 1 else {}
+            engine = {"engine": self.folder.trial_engine(self._candidate(number).settings)} if share < 1 else {}
             specs.append(run_spec(f"trial {number + 1}", self._candidate(number, share), changes | engine))
         runs = self.folder.train(specs, stage)
         finished = list(dict.fromkeys(run for run in runs if run.is_finished()))

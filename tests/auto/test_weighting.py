@@ -27,11 +27,13 @@ def chosen(**given):
     [
         ({"levels": [0, 1] * 100}, 10),
         ({"levels": [0, 0.3, 0.6, 1] * 100, "spread": 0.01}, 10),
+        # The 90th and 99th percentiles are 1.15 and 1.24, and the standard deviation is 0.51.
+        ({"levels": [0] * 200 + list(np.linspace(0.75, 1.25, 200)), "spread": 0}, 1.2 * 0.51 / 0.09),
         ({"levels": [0] * 400, "spread": 1}, 1.5),
         ({"levels": [0, 1] * 100, "start_tells": True}, 1.5),
         ({"levels": [0] * 190 + [1] * 10}, 1.5),
     ],
-    ids=["two policies", "four policies", "one policy", "two seasons", "few good episodes"],
+    ids=["two policies", "four policies", "an uneven best policy", "one policy", "two seasons", "few good episodes"],
 )
 def test_it_is_sharp_only_where_many_episodes_are_as_good_as_the_best_from_any_start(log, expected):
     write_returns(**log)
