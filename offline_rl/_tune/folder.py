@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -119,10 +120,13 @@ class SearchFolder:
             (self.path / JOURNAL_NAME).unlink(missing_ok=True)
             (self.path / ".lock").unlink(missing_ok=True)
 
+    @functools.cached_property
+    def _has_gpus(self) -> bool:
+        return bool(self.profile.gpus if self.profile else visible_gpus())
+
     def trial_engine(self, full_length: Settings) -> str:
         """Alone, a short trial would not repay compiling. But it shares its compiled code with the full run."""
-        has_gpus = self.profile.gpus if self.profile else visible_gpus()
-        on_gpu = bool(has_gpus) and full_length.device != "cpu"
+        on_gpu = self._has_gpus and full_length.device != "cpu"
         is_compiled = engine_for(full_length, fetch(full_length.source).manifest, on_gpu) == "compiled"
         return "compiled" if is_compiled else full_length.engine
 

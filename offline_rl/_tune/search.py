@@ -130,14 +130,16 @@ class Search:
         queues = []
         for space in self.spaces.values():
             earlier = [trial for trial in self.journal.trials if trial.parameters["algorithm"] == space.name]
-            start = {"algorithm": space.name} | _prefixed(space, space.first_values())
+            earlier_values = [_unprefixed(space, trial.parameters) for trial in earlier]
+            start = space.first_values()
             scored = {number: trial.score for number, trial in enumerate(earlier)}
-            best = next((earlier[number].parameters for number in _best_first(scored)), start)
-            moves = [(f"{space.name}.{key}", value) for key, value in space.moves(_unprefixed(space, best))]
-            tried = [start, *(trial.parameters for trial in earlier)]
+            best = next((earlier_values[number] for number in _best_first(scored)), start)
+            moves = space.moves(best)
+            tried = [start, *earlier_values]
             untried = [{key: value} for key, value in moves if not any(_is_same(one[key], value) for one in tried)]
             queue = ([] if earlier else [start]) + [best | move for move in untried]
-            queues.append(list(enumerate(queue, len(earlier))))
+            proposals = [{"algorithm": space.name} | _prefixed(space, values) for values in queue]
+            queues.append(list(enumerate(proposals, len(earlier))))
         in_turn = sorted(itertools.chain(*queues), key=lambda numbered: numbered[0])
         return [parameters for number, parameters in in_turn if number < LOCAL_TRIALS]
 
